@@ -1,0 +1,1 @@
+"""Kernels behind fastrec: tensors and arrays in, tensors and arrays out."""
