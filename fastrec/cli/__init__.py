@@ -1,0 +1,69 @@
+"""The `fastrec` command. Command modules import torch inside their functions, so that `--help` is quick."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import Annotated
+
+import typer
+
+from fastrec import __version__
+
+# One line a command: its name, and the function as "module:name" within this package.
+COMMANDS = {
+    "evaluate": "evaluate:evaluate",
+    "predict": "predict:predict",
+}
+TRAIN_COMMANDS: dict[str, str] = {
+    # name: home
+}
+
+# What bad input raises. Anything else is a fault of fastrec, and keeps its traceback.
+USER_ERRORS = (ValueError, OSError, MemoryError, ModuleNotFoundError)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"fastrec {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version.")] = False,
+) -> None:
+    """Fused kernels for attention pooling, TextCNN and long behaviour histories, and the models built on them."""
+
+
+def _group(commands: dict[str, str]) -> typer.Typer:
+    group = typer.Typer(
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name, home in commands.items():
+        module, function = home.split(":")
+        group.command(name)(getattr(import_module(f"{__name__}.{module}"), function))
+    return group
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command and exit. FASTREC_TRACEBACK=1 shows where an error came from."""
+    app = _group(COMMANDS)
+    app.callback()(_root)
+    app.add_typer(_group(TRAIN_COMMANDS), name="train", help="Train a model into a run folder.")
+    try:
+        app(args=None if arguments is None else list(arguments), prog_name="fastrec")
+    except USER_ERRORS as error:
+        if os.environ.get("FASTREC_TRACEBACK"):
+            raise
+        print(f"Error: {_describe(error)}", file=sys.stderr)
+        sys.exit(1)
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    return str(error) or type(error).__name__

@@ -1,0 +1,65 @@
+"""Writing files and folders so that a kill or a full disk never leaves half of one."""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+PathLike = str | os.PathLike[str]
+DRAFT_SUFFIX = ".partial"
+
+
+def require_vacant(path: PathLike, advice: str = "choose another path or remove it") -> None:
+    """Raise unless `path` is absent or an empty folder."""
+    path = Path(path)
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise FileExistsError(f"{path} already exists: {advice}")
+
+
+@contextmanager
+def atomic_folder(path: PathLike) -> Iterator[Path]:
+    """Yield an empty folder that becomes `path` when the block succeeds. Nothing is ever overwritten."""
+    require_vacant(path)
+    with _draft_of(path) as draft:
+        draft.mkdir()
+        yield draft
+
+
+@contextmanager
+def atomic_file(path: PathLike) -> Iterator[Path]:
+    """Yield a path to write to, which replaces the file `path` when the block succeeds."""
+    if Path(path).is_dir():
+        raise IsADirectoryError(f"{path} is a folder: give the name of a file")
+    with _draft_of(path) as draft:
+        yield draft
+
+
+@contextmanager
+def _draft_of(path: PathLike) -> Iterator[Path]:
+    target = Path(path).resolve()
+    target.parent.mkdir(parents=True, exist_ok=True)
+    # Beside the target, because a rename is atomic only within one file system.
+    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
+    try:
+        yield draft
+        for written in (*draft.rglob("*"), draft):
+            _flush(written)
+        draft.replace(target)
+        _flush(target.parent)
+    finally:
+        if draft.is_dir():
+            shutil.rmtree(draft, ignore_errors=True)
+        else:
+            draft.unlink(missing_ok=True)
+
+
+def _flush(path: Path) -> None:
+    if os.name != "posix":  # Windows cannot open a folder, nor flush a file opened for reading
+        return
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,138 @@
+"""The run folder: JSON and safetensors only, each file replaced atomically. docs/training.md gives the format."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from fastrec import __version__
+from fastrec.files import DRAFT_SUFFIX, PathLike, atomic_file, atomic_folder
+
+FORMAT = "fastrec-run"
+FORMAT_VERSION = 1
+MANIFEST, WEIGHTS, CHECKPOINT, HISTORY = "run.json", "model.safetensors", "checkpoint.safetensors", "history.json"
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    model: str  # naml, din, edin or dinmp
+    config: dict[str, Any]  # the task's own description of its model and data
+    training: dict[str, Any]  # the settings that a resumed run must repeat
+
+    @classmethod
+    def create(
+        cls,
+        path: PathLike,
+        model: str,
+        config: dict[str, Any],
+        training: dict[str, Any],
+        write_assets: Callable[[Path], None],
+    ) -> "Run":
+        manifest = {"format": FORMAT, "version": FORMAT_VERSION, "written_by": f"fastrec {__version__}"}
+        with atomic_folder(path) as folder:
+            write_json(folder / MANIFEST, manifest | {"model": model, "config": config, "training": training})
+            write_assets(folder)
+        return cls.open(path)
+
+    @classmethod
+    def open(cls, path: PathLike) -> "Run":
+        path = Path(path)
+        if not cls.exists(path):
+            raise FileNotFoundError(f"{path} is not a run: it has no {MANIFEST}. Give the --out of `fastrec train`")
+        manifest = read_json(path / MANIFEST)
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise ValueError(f"{path / MANIFEST} does not describe a fastrec run")
+        try:
+            if manifest["version"] > FORMAT_VERSION:
+                raise ValueError(
+                    f"{path} has run format {manifest['version']}, and this release reads up to {FORMAT_VERSION}: "
+                    "upgrade fastrec"
+                )
+            return cls(path, manifest["model"], manifest["config"], manifest["training"])
+        except (KeyError, TypeError) as error:
+            raise ValueError(f"{path / MANIFEST} is damaged: {error!r}") from None
+
+    @staticmethod
+    def exists(path: PathLike) -> bool:
+        return (Path(path) / MANIFEST).is_file()
+
+    @property
+    def history(self) -> list[dict[str, float]]:
+        """One record per validation: step, epoch, mean training loss and the task's metrics."""
+        return read_json(self.path / HISTORY) if (self.path / HISTORY).exists() else []
+
+    def save_history(self, history: list[dict[str, float]]) -> None:
+        write_json(self.path / HISTORY, history)
+
+    def save_weights(self, model: nn.Module) -> None:
+        write_tensors(self.path / WEIGHTS, distinct_state(model))
+
+    def load_weights(self, model: nn.Module) -> None:
+        if not (self.path / WEIGHTS).exists():
+            raise FileNotFoundError(f"{self.path} has no {WEIGHTS} yet: continue its training with --resume")
+        _restore(distinct_state(model), self.path / WEIGHTS)
+
+    def save_checkpoint(self, tensors: Mapping[str, Tensor], progress: dict[str, Any]) -> None:
+        # One file, so that weights, optimiser and position can never be of different steps.
+        write_tensors(self.path / CHECKPOINT, tensors, {"progress": json.dumps(progress)})
+
+    def load_checkpoint(self, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
+        """Fill `tensors` and return the saved progress, or None if the run ended before its first checkpoint."""
+        if (self.path / CHECKPOINT).exists():
+            return json.loads(_restore(tensors, self.path / CHECKPOINT)["progress"])
+        if (self.path / HISTORY).exists():
+            raise FileNotFoundError(f"{self.path} cannot be resumed: its {CHECKPOINT} was removed")
+        return None
+
+    def remove_drafts(self) -> None:
+        """Delete what a killed process was in the middle of writing."""
+        for draft in self.path.glob(f".*{DRAFT_SUFFIX}"):
+            draft.unlink()
+
+
+def distinct_state(model: nn.Module) -> dict[str, Tensor]:
+    """The model's state, with a shared parameter under its first name only."""
+    first_names: dict[int, tuple[str, Tensor]] = {}
+    for name, value in model.state_dict(keep_vars=True).items():
+        first_names.setdefault(id(value), (name, value.detach()))
+    return dict(first_names.values())
+
+
+def write_json(path: Path, value: Any) -> None:
+    with atomic_file(path) as draft:
+        draft.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_text(encoding="utf-8"))
+    except ValueError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
+    with atomic_file(path) as draft:
+        try:
+            save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, draft, metadata)
+        except SafetensorError as error:
+            raise OSError(f"could not write {path}: {error}") from None
+
+
+def _restore(tensors: Mapping[str, Tensor], path: Path) -> dict[str, str]:
+    """Copy a file's tensors into `tensors`, one at a time, and return its metadata."""
+    try:
+        with safe_open(path, framework="pt") as stored:
+            for name, target in tensors.items():
+                value = stored.get_tensor(name)
+                if value.shape != target.shape:
+                    raise ValueError(f"{path} does not fit its run: {name} is {value.shape}, not {target.shape}")
+                target.copy_(value)
+            return stored.metadata()
+    except SafetensorError as error:
+        raise ValueError(f"{path} is damaged: {error}") from None
