@@ -1,0 +1,29 @@
+"""Checks on shapes and sizes."""
+
+from torch import Tensor
+
+from fastrec_kernels.backends import is_recording
+
+
+def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
+    """A name in `shape` stands for any size."""
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if is_recording():  # comparing sizes would fix them in the graph
+        return
+    sizes = zip(tensor.shape, shape, strict=False)
+    if tensor.dim() != len(shape) or any(not isinstance(want, str) and size != want for size, want in sizes):
+        raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
+
+
+def check_positive(**sizes: int) -> None:
+    if is_recording():
+        return
+    for name, size in sizes.items():
+        if size < 1:
+            raise ValueError(f"{name} must be at least 1, got {size}")
+
+
+def check_rate(rate: float) -> None:
+    if not 0 <= rate <= 1:
+        raise ValueError(f"dropout must lie between 0 and 1, got {rate}")

@@ -1,0 +1,116 @@
+"""Which implementation an operation runs, and in which precision."""
+
+import logging
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+BACKENDS = ("auto", "reference", "numba", "triton")
+KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+_HAS_TRITON = find_spec("triton") is not None
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_DEFAULT = os.environ.get("FASTREC_BACKEND") or "auto"
+_logged: set[str] = set()
+
+
+class _Request(threading.local):
+    def __init__(self) -> None:
+        self.name = _DEFAULT
+
+
+_request = _Request()
+
+
+class Plan(NamedTuple):
+    """How one call of a layer runs."""
+
+    backend: str
+    dtype: torch.dtype  # of the rows that kernels read and write
+    result: torch.dtype  # of what the caller gets back
+
+
+@contextmanager
+def backend(name: str) -> Iterator[None]:
+    """Run this thread's fastrec layers on "reference", "numba" or "triton"; "auto" chooses by device."""
+    _check_name(name, "backend")
+    previous, _request.name = _request.name, name
+    try:
+        yield
+    finally:
+        _request.name = previous
+
+
+def plan(values: Tensor, **others: Tensor | None) -> Plan:
+    """Check that `others` go with `values`, then choose the backend and the precision."""
+    if not values.is_floating_point():
+        raise TypeError(f"the input must be a floating-point tensor, got {values.dtype}")
+    device = values.device
+    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type) and values.dtype != torch.float64
+    for name, other in others.items():
+        if other is None:
+            continue
+        check_device(name, other, device)
+        if other.dtype != values.dtype and not (autocast and other.dtype in KERNEL_DTYPES):
+            raise TypeError(f"{name} is {other.dtype} but the input is {values.dtype}: cast one, or use autocast")
+    result = torch.get_autocast_dtype(device.type) if autocast else values.dtype
+    name = choose(device, values.dtype)
+    return Plan(name, torch.float32 if name == "numba" else result, result)
+
+
+def choose(device: torch.device, dtype: torch.dtype) -> str:
+    """The backend that runs an operation on such tensors now."""
+    name = _request.name
+    _check_name(name, "FASTREC_BACKEND")
+    if name == "reference":
+        return name
+    if is_recording():
+        return fall_back("a graph is being traced or exported")
+    if dtype not in KERNEL_DTYPES:
+        return fall_back(f"the kernels do not take {dtype}")
+    if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
+        return fall_back("a torch.func transform is active")
+    if name == "numba" and device.type != "cpu":
+        raise ValueError(f"the numba backend needs tensors on the CPU, got {device}")
+    if name == "triton" and not _HAS_TRITON:
+        raise ValueError("the triton backend needs the triton package, which is not installed")
+    if name == "triton" and device.type == "cpu" and not _INTERPRETED:
+        raise ValueError("the triton backend needs tensors on a GPU, or TRITON_INTERPRET=1 set before Python starts")
+    if name != "auto":
+        return name
+    if device.type == "cpu":
+        return "numba"
+    if device.type != "cuda":
+        return fall_back(f"there are no kernels for {device.type} devices")
+    return "triton" if _HAS_TRITON else fall_back("Triton is not installed")
+
+
+def is_recording() -> bool:
+    """Whether a graph is being captured for use outside Python, where kernels cannot follow."""
+    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+
+
+def fall_back(reason: str) -> str:
+    """Choose the reference backend, and log each reason once."""
+    if not torch.compiler.is_compiling() and reason not in _logged:
+        _logged.add(reason)
+        logging.getLogger("fastrec").warning("fastrec uses its plain PyTorch backend: %s", reason)
+    return "reference"
+
+
+def check_device(name: str, tensor: Tensor, device: torch.device) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.device != device:
+        raise ValueError(f"{name} is on {tensor.device} but the input is on {device}")
+
+
+def _check_name(name: str, source: str) -> None:
+    if name not in BACKENDS:
+        raise ValueError(f"unknown {source} {name!r}: choose one of {', '.join(BACKENDS)}")

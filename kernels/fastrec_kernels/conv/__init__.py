@@ -1,0 +1,1 @@
+"""TextCNN: a convolution along each sequence, with bias, ReLU and dropout, and the maximum over time."""

@@ -1,0 +1,1 @@
+"""The weighted sum of each sequence and partition, with or without a softmax."""

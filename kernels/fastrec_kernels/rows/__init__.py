@@ -1,0 +1,5 @@
+"""`Rows`: the one form that padded, packed and gathered input takes on its way to a kernel."""
+
+from fastrec_kernels.rows.form import Rows
+
+__all__ = ["Rows"]

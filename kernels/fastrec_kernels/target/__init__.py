@@ -1,0 +1,1 @@
+"""Target attention: an MLP over [q, k, q − k, q ⊙ k] scores each key for each candidate."""

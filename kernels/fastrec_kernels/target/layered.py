@@ -1,0 +1,117 @@
+"""Scores one layer at a time, for batch statistics and for MLPs too deep or wide to stay in registers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrec_kernels.operation import Gradients, Operation, kernels
+from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows.op import collect_gradient, new_gradient
+from fastrec_kernels.target.mlp import Activation, Dense, Drift, Mlp, Moments
+from fastrec_kernels.target.weights import fold, name_gradients, unfold
+
+
+def _with_moments(z: Tensor, moments: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
+    """A layer's outputs: z, and its columns' mean and variance, which are empty unless asked for."""
+    return z, *(moments or [z.new_empty(0, dtype=torch.float32) for _ in range(2)])
+
+
+def _allocate(like: Tensor, pairs: int, width: int, statistics: bool) -> tuple[Tensor, ...]:
+    moments = (like.new_empty(width if statistics else 0, dtype=torch.float32) for _ in range(2))
+    return like.new_empty(pairs, width), *moments
+
+
+def _output_gradient(
+    outputs: Sequence[Tensor], gradients: Sequence[Any], statistics: bool
+) -> tuple[Tensor, Drift | None]:
+    z, mean, _ = outputs
+    d_z, d_mean, d_variance = (
+        torch.zeros_like(out) if gradient is None else gradient
+        for out, gradient in zip(outputs, gradients, strict=True)
+    )
+    if not statistics:
+        return d_z, None
+    pairs = max(z.shape[0], 1)
+    slope = d_variance * (2 / pairs)
+    return d_z, Drift(z, d_mean / pairs - slope * mean, slope)
+
+
+class FoldedInputs(NamedTuple):
+    values: Tensor
+    row_index: Tensor | None
+    offsets: Tensor
+    masked: bool
+    query: Tensor
+    weight: Tensor
+    bias: Tensor
+    statistics: bool
+    backend: str
+
+
+def _folded_forward(x: FoldedInputs) -> tuple[Tensor, ...]:
+    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias)
+    return _with_moments(*kernels("target", x.backend).folded_linear(rows, folded, x.statistics))
+
+
+def _folded_allocate(x: FoldedInputs) -> tuple[Tensor, ...]:
+    return _allocate(x.values, Rows(*x[:4]).size * x.query.shape[1], x.weight.shape[0], x.statistics)
+
+
+def _folded_backward(
+    x: FoldedInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]
+) -> Gradients:
+    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias)
+    d_z, drift = _output_gradient(outputs, gradients, x.statistics)
+    d_rows = new_gradient(rows) if "values" in wanted else None
+    d_folded = kernels("target", x.backend).folded_linear_backward(rows, folded, d_z, drift, d_rows)
+    found = unfold(x.query, x.weight, d_folded)
+    return found if d_rows is None else found | {"values": collect_gradient(rows, d_rows, x.backend)}
+
+
+FOLDED_LINEAR = Operation("folded_linear", FoldedInputs, _folded_forward, _folded_allocate, _folded_backward, outputs=3)
+
+
+class ActInputs(NamedTuple):
+    z: Tensor
+    kind: str
+    alpha: Tensor | None
+    scale: Tensor | None
+    shift: Tensor | None
+    weight: Tensor
+    bias: Tensor
+    statistics: bool
+    backend: str
+
+    @property
+    def layer(self) -> Dense:
+        return Dense(Activation(self.kind, self.alpha, self.scale, self.shift), self.weight, self.bias)
+
+
+def _act_forward(x: ActInputs) -> tuple[Tensor, ...]:
+    return _with_moments(*kernels("target", x.backend).act_linear(x.z, x.layer, x.statistics))
+
+
+def _act_allocate(x: ActInputs) -> tuple[Tensor, ...]:
+    return _allocate(x.z, x.z.shape[0], x.weight.shape[0], x.statistics)
+
+
+def _act_backward(x: ActInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], _: Sequence[str]) -> Gradients:
+    d_out, drift = _output_gradient(outputs, gradients, x.statistics)
+    d_z, d_layer = kernels("target", x.backend).act_linear_backward(x.z, x.layer, d_out, drift)
+    return {"z": d_z} | name_gradients(x.layer, d_layer)
+
+
+ACT_LINEAR = Operation("act_linear", ActInputs, _act_forward, _act_allocate, _act_backward, outputs=3)
+
+
+def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> Tensor:
+    """`reference.scores`, on checked arguments."""
+    statistics = [not isinstance(layer.activation, Activation) for layer in mlp.layers] + [False]
+    z, mean, variance = FOLDED_LINEAR(*rows, query, mlp.weight, mlp.bias, statistics[0], backend)
+    for depth, (activation, weight, bias) in enumerate(mlp.layers):
+        if not isinstance(activation, Activation):
+            activation = activation(Moments(mean, variance, rows.offsets[-1] * query.shape[1]))
+        z, mean, variance = ACT_LINEAR(z, *activation, weight, bias, statistics[depth + 1], backend)
+    return z.reshape(rows.size, query.shape[1])

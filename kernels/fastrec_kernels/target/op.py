@@ -1,0 +1,136 @@
+"""Target attention on any backend: scores and pooling as one operation where the MLP stays in registers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastrec_kernels.backends import fall_back
+from fastrec_kernels.operation import Gradients, Operation, kernels
+from fastrec_kernels.pool.op import PoolInputs, allocate_pooled, pool_backward, segment_pool
+from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows.op import collect_gradient, new_gradient
+from fastrec_kernels.target import layered, reference
+from fastrec_kernels.target.mlp import Activation, Dense, Mlp
+from fastrec_kernels.target.weights import fold, name_gradients, unfold
+
+# The largest keys, first and second hidden layer that `mlp_score` takes.
+FUSED_SIZES = {"numba": (1024, 256, 256), "triton": (64, 128, 64)}
+MAX_GPU_WIDTH = 4096  # of a hidden layer, which one block holds a row of
+
+
+class Inputs(NamedTuple):
+    values: Tensor
+    row_index: Tensor | None
+    offsets: Tensor
+    masked: bool
+    query: Tensor
+    weight: Tensor
+    bias: Tensor
+    kind1: str
+    alpha1: Tensor | None
+    scale1: Tensor | None
+    shift1: Tensor | None
+    weight1: Tensor
+    bias1: Tensor
+    kind2: str  # empty, and the rest None, with one hidden layer
+    alpha2: Tensor | None
+    scale2: Tensor | None
+    shift2: Tensor | None
+    weight2: Tensor | None
+    bias2: Tensor | None
+    added: Tensor | None
+    partition: Tensor | None
+    partitions: int
+    softmax: bool
+    backend: str
+
+    @property
+    def layers(self) -> list[Dense]:
+        layers = [Dense(Activation(self.kind1, self.alpha1, self.scale1, self.shift1), self.weight1, self.bias1)]
+        if self.weight2 is not None and self.bias2 is not None:
+            activation = Activation(self.kind2, self.alpha2, self.scale2, self.shift2)
+            layers.append(Dense(activation, self.weight2, self.bias2))
+        return layers
+
+
+def _forward(x: Inputs) -> tuple[Tensor, ...]:
+    rows = Rows(*x[:4]).lean()
+    scores = kernels("target", x.backend).mlp_score(rows, fold(x.query, x.weight, x.bias), x.layers)
+    if x.added is not None:
+        scores += x.added
+    return *kernels("pool", x.backend).segment_pool(rows, scores, x.partition, x.partitions, x.softmax), scores
+
+
+def _allocate(x: Inputs) -> tuple[Tensor, ...]:
+    rows, candidates = Rows(*x[:4]), x.query.shape[1]
+    scores = x.values.new_empty(rows.size, candidates, dtype=torch.float32)
+    return *allocate_pooled(rows, candidates, x.partitions), scores
+
+
+def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
+    rows, layers = Rows(*x[:4]).lean(), x.layers
+    (pooled, lse, scores), (d_pooled, d_lse, d_direct) = outputs, gradients
+    # Candidates add to a key's gradient in turn, and many of them would lose too much to 16-bit rounding.
+    d_rows = new_gradient(rows, torch.float32 if scores.shape[1] > 4 else None)
+    pooling = PoolInputs(*rows, scores, x.partition, x.partitions, x.softmax, x.backend)
+    d_scores = pool_backward(pooling, rows, pooled, lse, d_pooled, d_lse, d_rows)
+    if d_direct is not None:
+        d_scores += d_direct
+    d_folded, d_layers = kernels("target", x.backend).mlp_score_backward(
+        rows, fold(x.query, x.weight, x.bias), layers, d_scores, d_rows
+    )
+    found = unfold(x.query, x.weight, d_folded)
+    for depth, (layer, d_layer) in enumerate(zip(layers, d_layers, strict=True), 1):
+        found |= name_gradients(layer, d_layer, str(depth))
+    if x.added is not None:
+        found["added"] = d_scores.sum_to_size(x.added.shape)
+    if "values" in wanted:
+        found["values"] = collect_gradient(rows, d_rows, x.backend)
+    return found
+
+
+ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=3)
+
+
+def _fuses(mlp: Mlp, backend: str) -> bool:
+    if backend == "reference" or len(mlp.layers) not in (1, 2):
+        return False
+    if not all(isinstance(each, Activation) and each.kind != "row_gate" for each, _, _ in mlp.layers):
+        return False
+    sizes = [mlp.weight.shape[1] // 4, *(layer.weight.shape[1] for layer in mlp.layers)]
+    return all(size <= limit for size, limit in zip(sizes, FUSED_SIZES[backend], strict=False))
+
+
+def attend(
+    rows: Rows,
+    query: Tensor,
+    mlp: Mlp,
+    added: Tensor | None,
+    partition: Tensor | None,
+    partitions: int,
+    softmax: bool,
+    backend: str,
+) -> tuple[Tensor, ...]:
+    """Score the keys for query [B, C, D], add `added` [N, C or 1], and pool them, on checked arguments.
+
+    Returns pooled [B, C, P, D], the log-sum-exp [B, C, P] and the scores [N, C].
+    """
+    if _fuses(mlp, backend):
+        layers: list[Any] = [(*each, weight, bias) for each, weight, bias in mlp.layers]  # type: ignore[misc]
+        second = layers[1] if len(layers) == 2 else ("", None, None, None, None, None)
+        first = (query, mlp.weight, mlp.bias, *layers[0])
+        return ATTEND(*rows, *first, *second, added, partition, partitions, softmax, backend)
+    found = scores(rows, query, mlp, backend)
+    found = found if added is None else found + added
+    return *segment_pool(rows, found, partition, partitions, softmax, backend), found
+
+
+def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> Tensor:
+    """`reference.scores`, on checked arguments."""
+    if _fuses(mlp, backend):
+        return attend(rows, query, mlp, None, None, 1, False, backend)[2]
+    if backend == "triton" and any(layer.weight.shape[1] > MAX_GPU_WIDTH for layer in mlp.layers):
+        backend = fall_back(f"a hidden layer is wider than {MAX_GPU_WIDTH}")
+    return reference.scores(rows, query, mlp) if backend == "reference" else layered.scores(rows, query, mlp, backend)
