@@ -32,7 +32,7 @@ def name_closure(function: Any) -> Any:
 
 
 def _uses_numba(module: ModuleType) -> bool:
-    return any(value is numba or type(value).__module__.startswith("numba.") for value in vars(module).values())
+    return any(type(value).__module__.startswith(("numba.", "llvmlite.")) for value in vars(module).values())
 
 
 @functools.cache
@@ -67,7 +67,7 @@ def _announce(operation: str, remark: str) -> None:
 
 
 def _operation(function: Callable[..., Any]) -> str:
-    return function.__module__.removeprefix("fastrec_kernels.").partition(".")[0]
+    return function.__module__.removeprefix("fastrec_kernels.").removeprefix("cpu.").partition(".")[0]
 
 
 class _Entries:

@@ -12,7 +12,7 @@ import numpy as np
 from fastrec_kernels.cpu.cache import disk_cache, name_closure
 from fastrec_kernels.cpu.threads import parallel, task_count, thread_count
 
-__all__ = ["helper", "jit", "parallel", "share", "share_segments", "task_count", "thread_count"]
+__all__ = ["helper", "jit", "parallel", "routine", "share", "share_segments", "task_count", "thread_count"]
 
 # `nnan` and `ninf` are left out, so that NaN and infinity propagate as they do in PyTorch.
 _OPTIONS: dict[str, Any] = {
@@ -33,6 +33,11 @@ def jit(function: Callable[..., Any]) -> Any:
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only other compiled functions call. It is inlined, and cached as part of them."""
     return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(name_closure(function))
+
+
+def routine(function: Callable[..., Any]) -> Any:
+    """A helper that is too large to inline at every call."""
+    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(name_closure(function))
 
 
 @helper

@@ -1,0 +1,115 @@
+"""Matrix products of any size inside a kernel, on one thread, and the buffers that they work on."""
+
+import numpy as np
+
+from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.jit import helper, jit, routine
+from fastrec_kernels.cpu.tile import MAX_VECTORS, multiply_panel, transpose_square
+from fastrec_kernels.cpu.vector import load, store
+
+DEPTH_BLOCK = 512  # keeps a panel of B in the second-level cache
+LINE = 16  # floats in a cache line
+
+
+def padded(width: int) -> int:
+    """`width`, rounded up to whole vectors."""
+    return -(-width // LANES) * LANES
+
+
+def scratch(*shape: int) -> np.ndarray:
+    """Uninitialised float32 that starts on a cache line. A vector that straddles two lines costs two loads."""
+    size = 1
+    for extent in shape:
+        size *= extent
+    raw = np.empty(size + LINE, np.float32)
+    skip = -raw.__array_interface__["data"][0] // 4 % LINE
+    return raw[skip : skip + size].reshape(shape)
+
+
+@helper
+def _panel_count(columns: int) -> int:
+    return (columns + MAX_VECTORS * LANES - 1) // (MAX_VECTORS * LANES)
+
+
+@helper
+def _panel_edge(columns: int, panel: int) -> int:
+    """Panels are of nearly equal width, because a narrow one would leave most registers idle."""
+    return (columns + LANES - 1) // LANES * panel // _panel_count(columns) * LANES
+
+
+@routine
+def _multiply(a: tuple, b: tuple, c: tuple, start: tuple, rows: int, depth: int, columns: int) -> None:
+    """The operands are an address and byte steps. A step of 0 for `b` means that it is packed."""
+    blocks = max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
+    for block in range(blocks):
+        low, high = depth * block // blocks, depth * (block + 1) // blocks
+        for panel in range(_panel_count(columns)):
+            left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
+            b_step = b[1] if b[1] else 4 * (right - left)
+            b_at = b[0] + 4 * left * (1 if b[1] else depth) + low * b_step
+            start_at = start[0] + 4 * left if start[0] else 0
+            width = min(right, columns) - left
+            a_at, c_at = a[0] + low * a[2], c[0] + 4 * left
+            multiply_panel((a_at, a[1], a[2], b_at, b_step, c_at, c[1], start_at, start[1], rows, high - low, width))
+        start = c
+
+
+@helper
+def _rows_of(array: np.ndarray | None) -> tuple[int, int]:
+    if array is None:
+        return 0, 0
+    return np.intp(array.ctypes.data), array.strides[0] if array.ndim == 2 else 0
+
+
+@helper
+def matmul(a: np.ndarray, b: np.ndarray, c: np.ndarray, start: np.ndarray | None) -> None:
+    """`c[M, N] = start + a[M, K] @ b`, where `start` is None, a bias [N], or [M, N] (`c` itself, to accumulate).
+
+    `a` may have any strides, so `a.T` gives a weight's gradient. `b` is either what `pack` made of a [K, N] matrix,
+    or has K rows of at least `padded(N)` floats.
+    """
+    a_steps = np.intp(a.ctypes.data), a.strides[0], a.strides[1]
+    _multiply(a_steps, _rows_of(b), _rows_of(c), _rows_of(start), c.shape[0], a.shape[1], c.shape[1])
+
+
+@jit
+def _pack(source: np.ndarray, transposed: bool, packed: np.ndarray) -> None:
+    depth, columns = source.shape[::-1] if transposed else source.shape
+    for panel in range(_panel_count(columns)):
+        left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
+        width, at = right - left, left * depth
+        if not transposed:
+            for k in range(depth):
+                for j in range(0, width, LANES):
+                    store(packed, at + k * width + j, load(source, (k, left + j)))
+            continue
+        for j in range(left, right, LANES):
+            squares_end = depth - depth % LANES if j + LANES <= columns else 0
+            for k in range(0, squares_end, LANES):
+                square = np.intp(source.ctypes.data) + 4 * (j * depth + k)
+                target = np.intp(packed.ctypes.data) + 4 * (at + k * width + j - left)
+                transpose_square(square, 4 * depth, target, 4 * width)
+            for k in range(squares_end, depth):
+                store(packed, at + k * width + j - left, 0.0)
+                for column in range(j, min(j + LANES, columns)):
+                    packed[at + k * width + column - left] = source[column, k]
+
+
+def pack(matrix: np.ndarray) -> np.ndarray:
+    """Lay out `matrix[K, N]` (often `weight.T`) in the order in which `matmul` reads its `b`. Called from Python."""
+    packed = scratch(matrix.shape[0] * padded(matrix.shape[1]))
+    transposed = not matrix.flags.c_contiguous
+    _pack(np.ascontiguousarray(matrix.T) if transposed else matrix, transposed, packed)
+    return packed
+
+
+@helper
+def gather_rows(values: np.ndarray, index: np.ndarray, start: int, stop: int, buffer: np.ndarray) -> np.ndarray:
+    """Rows `start:stop` of `values[index]`, copied into `buffer`; or of `values`, in place, if `index` is empty."""
+    if len(index) == 0:
+        return values[start:stop]
+    for i in range(stop - start):
+        row = index[start + i]
+        for j in range(0, values.shape[1], LANES):
+            store(buffer, (i, j), load(values, (row, j)))
+    return buffer[: stop - start]
