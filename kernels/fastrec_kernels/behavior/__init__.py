@@ -1,0 +1,29 @@
+"""Routines over behaviour logs: NumPy arrays in, NumPy arrays out.
+
+Events are flat arrays sorted by (user, time, item), and user u owns `offsets[u]:offsets[u + 1]`. Nothing here checks
+that codes and offsets are in range: `fastrec.EventLog` does, where they enter.
+"""
+
+from fastrec_kernels.behavior.ids import deduplicate, find_sorted
+from fastrec_kernels.behavior.index import NEVER, first_categories, index_events, order_events
+from fastrec_kernels.behavior.key_vectors import Events, find_cuts, key_vectors, last_events, pad
+from fastrec_kernels.behavior.negatives import draw_negatives
+from fastrec_kernels.behavior.partitions import frequent_groups, time_partition, time_windows
+
+__all__ = [
+    "NEVER",
+    "Events",
+    "deduplicate",
+    "draw_negatives",
+    "find_cuts",
+    "find_sorted",
+    "first_categories",
+    "frequent_groups",
+    "index_events",
+    "key_vectors",
+    "last_events",
+    "order_events",
+    "pad",
+    "time_partition",
+    "time_windows",
+]
