@@ -1,11 +1,10 @@
 """Writing files and folders so that a kill or a full disk never leaves half of one."""
 
 import os
-import shutil
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 PathLike = str | os.PathLike[str]
 DRAFT_SUFFIX = ".partial"
@@ -40,19 +39,15 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
 def _draft_of(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    # Beside the target, because a rename is atomic only within one file system.
-    draft = target.with_name(f".{target.name}.{uuid.uuid4().hex[:8]}{DRAFT_SUFFIX}")
-    try:
+    # Beside the target, because a rename is atomic only within one file system. A folder also catches the
+    # temporary files of whichever library does the writing.
+    with TemporaryDirectory(DRAFT_SUFFIX, f".{target.name}.", target.parent) as workplace:
+        draft = Path(workplace, target.name)
         yield draft
         for written in (*draft.rglob("*"), draft):
             _flush(written)
         draft.replace(target)
         _flush(target.parent)
-    finally:
-        if draft.is_dir():
-            shutil.rmtree(draft, ignore_errors=True)
-        else:
-            draft.unlink(missing_ok=True)
 
 
 def _flush(path: Path) -> None:

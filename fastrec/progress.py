@@ -22,8 +22,11 @@ def say(message: str) -> None:
 
 
 @contextmanager
-def progress_bar(description: str, total: int, completed: int = 0) -> Iterator[Callable[..., None]]:
+def progress_bar(description: str, total: int | None, completed: int = 0) -> Iterator[Callable[..., None]]:
     """Yield `update(advance=..., note=...)`. The bar shows only on a terminal, and leaves nothing behind."""
+    if total in (0, 1) or not (is_first_rank() and console.is_terminal):
+        yield lambda **changes: None
+        return
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -31,7 +34,6 @@ def progress_bar(description: str, total: int, completed: int = 0) -> Iterator[C
         TimeRemainingColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    hidden = not (is_first_rank() and console.is_terminal)
-    with Progress(*columns, console=console, transient=True, refresh_per_second=2, disable=hidden) as bar:
+    with Progress(*columns, console=console, transient=True, refresh_per_second=2) as bar:
         task = bar.add_task(description, total=total, completed=completed, note="")
         yield lambda **changes: bar.update(task, **changes)

@@ -12,11 +12,12 @@ from fastrec import __version__
 
 # One line a command: its name, and the function as "module:name" within this package.
 COMMANDS = {
+    "bench": "bench:bench",
     "evaluate": "evaluate:evaluate",
     "predict": "predict:predict",
 }
-TRAIN_COMMANDS: dict[str, str] = {
-    # name: home
+TRAIN_COMMANDS = {
+    "naml": "train_naml:train_naml",
 }
 
 # What bad input raises. Anything else is a fault of fastrec, and keeps its traceback.

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-BETA1, BETA2, EPSILON = 0.9, 0.999, 1e-8
+from fastrec.training.row_adam import BETA1, BETA2, EPSILON, update_rows
 
 
 class Adam:
@@ -28,11 +28,13 @@ class Adam:
                 continue
             if not gradient.is_sparse:
                 work.append((parameter, gradient, *self._split_moments[name], self.steps[name]))
-                continue
-            ids, row_gradients = _total_per_row(gradient)
-            rows, moments = parameter.index_select(0, ids), self.moments[name].index_select(1, ids)
-            work.append((rows, row_gradients, *moments.unbind(), self.steps[name]))
-            gathered.append((name, ids, rows, moments))
+            elif parameter.is_cpu and parameter.dtype == torch.float32:
+                self._update_on_cpu(name, gradient)
+            else:
+                ids, row_gradients = _total_per_row(gradient)
+                rows, moments = parameter.index_select(0, ids), self.moments[name].index_select(1, ids)
+                work.append((rows, row_gradients, *moments.unbind(), self.steps[name]))
+                gathered.append((name, ids, rows, moments))
         if work:
             values, gradients, first, second, steps = map(list, zip(*work, strict=True))
             adam(
@@ -42,6 +44,13 @@ class Adam:
         for name, ids, rows, moments in gathered:
             self.parameters[name].index_copy_(0, ids, rows)
             self.moments[name].index_copy_(1, ids, moments)
+
+    def _update_on_cpu(self, name: str, gradient: Tensor) -> None:
+        table = self.parameters[name]
+        tensors = table.detach(), self.moments[name], gradient._indices()[0], gradient._values().contiguous()
+        values, moments, ids, rows = (tensor.numpy() for tensor in tensors)
+        update_rows(values, moments, ids, rows, self.steps[name].add_(1).item(), self.learning_rate)
+        torch.autograd.graph.increment_version(table)
 
     def state_dict(self) -> dict[str, Tensor]:
         """The live tensors: copying into them restores a checkpoint."""

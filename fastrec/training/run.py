@@ -1,6 +1,7 @@
 """The run folder: JSON and safetensors only, each file replaced atomically. docs/training.md gives the format."""
 
 import json
+import shutil
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,7 +94,7 @@ class Run:
     def remove_drafts(self) -> None:
         """Delete what a killed process was in the middle of writing."""
         for draft in self.path.glob(f".*{DRAFT_SUFFIX}"):
-            draft.unlink()
+            shutil.rmtree(draft)
 
 
 def distinct_state(model: nn.Module) -> dict[str, Tensor]:
@@ -122,6 +123,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str,
             save_file({name: value.cpu().contiguous() for name, value in tensors.items()}, draft, metadata)
         except SafetensorError as error:
             raise OSError(f"could not write {path}: {error}") from None
+        draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes its files private to their owner
 
 
 def _restore(tensors: Mapping[str, Tensor], path: Path) -> dict[str, str]:

@@ -28,19 +28,25 @@ class Runtime:
     ranks: int = 1
 
     @classmethod
-    def start(cls, device: str = "auto", dtype: str = "fp32") -> "Runtime":
+    def alone(cls, device: str = "auto", dtype: str = "fp32") -> "Runtime":
+        """This process by itself, even under torchrun."""
         if dtype.lower() not in DTYPES:
             raise ValueError(f"dtype must be fp32 or bf16, not {dtype!r}")
-        chosen, precision = choose_device(device), DTYPES[dtype.lower()]
+        return cls(choose_device(device), DTYPES[dtype.lower()])
+
+    @classmethod
+    def start(cls, device: str = "auto", dtype: str = "fp32") -> "Runtime":
+        alone = cls.alone(device, dtype)
         if int(os.environ.get("WORLD_SIZE", "1")) == 1:
-            return cls(chosen, precision)
-        if chosen.type == "cuda":
-            torch.cuda.set_device(chosen)
+            return alone
+        on_gpu = alone.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.set_device(alone.device)
         if not dist.is_initialized():
             # Sizes and metrics travel as CPU tensors, so that exchanging them does not wait for the GPU.
-            dist.init_process_group("cpu:gloo,cuda:nccl" if chosen.type == "cuda" else "gloo")
+            dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
-        return cls(chosen, precision, dist.get_rank(), dist.get_world_size())
+        return cls(alone.device, alone.dtype, dist.get_rank(), dist.get_world_size())
 
     def autocast(self) -> torch.autocast:
         """Parameters stay in fp32; under bf16 the matrix products and activations do not."""

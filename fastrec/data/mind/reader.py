@@ -1,0 +1,122 @@
+"""Reads news.tsv and behaviors.tsv."""
+
+from collections.abc import Callable, Sequence
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fastrec.data.mind.lines import Layout, read_rows
+from fastrec.data.mind.packed import Packed
+from fastrec.data.mind.split import HISTORY_LENGTH, Impressions, News
+from fastrec.files import PathLike
+from fastrec.progress import progress_bar
+
+NEWS_FILE, BEHAVIORS_FILE = "news.tsv", "behaviors.tsv"
+ROWS_PER_CHUNK = 50_000  # bounds the text held in memory
+
+NEWS = Layout(
+    "4 to 8: id, category, subcategory, title, and optionally abstract, URL and two lists of entities",
+    width=8,
+    least=4,
+    wanted=((0, "(news|article|n)?id"), (1, "category|vert"), (2, "subcategory|subvert"), (3, "title|headline"),
+            (4, "abstract|body|text")),
+)  # fmt: skip
+BEHAVIORS = Layout(
+    "5: impression id, user, time, history, candidates",
+    width=5,
+    least=5,
+    wanted=((0, "(impression)?id"), (3, "(click|user)?history|clickednews"), (4, "impressions?|candidates")),
+)
+
+
+def find_split(folder: PathLike, *names: str) -> Path | None:
+    """The subfolder with one of these names, also as MIND's archives spell them (MINDsmall_train)."""
+    folder = Path(folder)
+    if not folder.is_dir():
+        raise FileNotFoundError(f"{folder} is not a folder: MIND data is a folder of {NEWS_FILE} and {BEHAVIORS_FILE}")
+    found = sorted(
+        child for child in folder.iterdir() if child.is_dir() and child.name.lower().rpartition("_")[2] in names
+    )
+    if len(found) > 1:
+        raise ValueError(f"{folder} holds both {found[0].name} and {found[1].name}: keep one of them there")
+    return found[0] if found else None
+
+
+def file_in(path: PathLike, name: str) -> Path:
+    """`path` itself, or if that is a folder, its file `name`, perhaps compressed."""
+    path = Path(path)
+    if not path.is_dir():
+        return path
+    for child in sorted(path.iterdir()):
+        if child.name.lower() in (name, f"{name}.gz"):
+            return child
+    raise FileNotFoundError(f"{path} has no {name}")
+
+
+def read_news(path: PathLike) -> News:
+    """Read a news.tsv, or the one in a split's folder. An article may be listed again with the same content."""
+    path = file_in(path, NEWS_FILE)
+    articles: dict[str, list[str]] = {}
+    for line, fields in read_rows(path, NEWS):
+        if len(fields[0].split()) != 1:
+            raise ValueError(f"{path}, line {line}: the article id {fields[0][:40]!r} is empty or holds a space")
+        if articles.setdefault(fields[0], fields) != fields:
+            raise ValueError(f"{path}, line {line}: article {fields[0]} was listed before, with other content")
+    return News(*zip(*articles.values(), strict=True))
+
+
+def read_impressions(
+    path: PathLike, article_ids: Sequence[str], history_length: int = HISTORY_LENGTH, labels: bool = True
+) -> Impressions:
+    """Read a behaviors.tsv, keeping each history's newest clicks. Without `labels`, a file need not have any."""
+    path = file_in(path, BEHAVIORS_FILE)
+    plain = pa.array(article_ids, pa.large_string())
+    # One look-up finds both the article and its label.
+    spellings = pa.array([article + suffix for suffix in ("-0", "-1", "") for article in article_ids], plain.type)
+    rows = read_rows(path, BEHAVIORS)
+    ids: list[str] = []
+    histories, candidates, clicked = [], [], []
+    with progress_bar(f"Reading {path.name}", None) as update:
+        while chunk := list(islice(rows, ROWS_PER_CHUNK)):
+            lines, fields = zip(*chunk, strict=True)
+            chunk_ids, history_text, candidate_text = zip(*fields, strict=True)
+
+            def refuse(row: int, reason: str, lines: Sequence[int] = lines) -> ValueError:
+                return ValueError(f"{path}, line {lines[row]}: {reason}")
+
+            if "" in chunk_ids:
+                raise refuse(chunk_ids.index(""), "the impression has no id")
+            if "" in candidate_text:
+                raise refuse(candidate_text.index(""), "the impression has no candidates")
+            ids.extend(chunk_ids)
+            histories.append(_look_up(history_text, plain, refuse).last(history_length))
+            spelled = _look_up(candidate_text, spellings, refuse)
+            label, article = np.divmod(spelled.values, np.int32(len(plain)))
+            if labels and label.max() > 1:
+                position = int(label.argmax())
+                reason = f"candidate {article_ids[article[position]]} has no label (-0 or -1), so it can only be ranked"
+                raise refuse(int(spelled.row_of(position)), f"{reason}, by `fastrec predict`")
+            candidates.append(Packed(article, spelled.offsets))
+            clicked.append(label == 1)
+            update(advance=len(chunk))
+    all_clicked = np.concatenate(clicked) if labels else None
+    return Impressions(ids, Packed.concatenate(histories), Packed.concatenate(candidates), all_clicked)
+
+
+def _look_up(texts: Sequence[str], known: pa.Array, refuse: Callable[[int, str], ValueError]) -> Packed:
+    """The position in `known` of every word of every text."""
+    lists = pc.ascii_split_whitespace(pa.array([text or None for text in texts], known.type))
+    words = lists.flatten()
+    positions = pc.index_in(words, known).fill_null(-1).to_numpy()
+    found = Packed.of(positions, lists.value_lengths().fill_null(0).to_numpy())
+    if positions.min(initial=0) < 0:
+        missing = int(positions.argmin())
+        raise refuse(
+            int(found.row_of(missing)),
+            f"{words[missing].as_py()[:40]!r} is not an article of {NEWS_FILE} (ids are separated by spaces, "
+            "and a candidate's may end in -0 or -1)",
+        )
+    return found
