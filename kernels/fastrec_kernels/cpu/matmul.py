@@ -5,15 +5,26 @@ import numpy as np
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, routine
 from fastrec_kernels.cpu.tile import MAX_VECTORS, multiply_panel, transpose_square
-from fastrec_kernels.cpu.vector import load, store
+from fastrec_kernels.cpu.vector import load, load_whole, store, store_whole
 
 DEPTH_BLOCK = 512  # keeps a panel of B in the second-level cache
+BLOCK = 120  # rows to multiply at a time: whole tiles of every height, and few enough to stay in the cache
 LINE = 16  # floats in a cache line
+
+
+def product_nanoseconds(rows: int, depth: int, columns: int) -> float:
+    """A guess at one core's time for a product and a pass over its operands, for `task_count`."""
+    return rows * (depth * columns / (8 * LANES) + (depth + columns) / 8 + 8)
 
 
 def padded(width: int) -> int:
     """`width`, rounded up to whole vectors."""
     return -(-width // LANES) * LANES
+
+
+def row_step(width: int) -> int:
+    """A width for a scratch `b`: an odd number of cache lines, so that its rows spread over all the cache's sets."""
+    return (-(-width // LINE) | 1) * LINE
 
 
 def scratch(*shape: int) -> np.ndarray:
@@ -73,34 +84,56 @@ def matmul(a: np.ndarray, b: np.ndarray, c: np.ndarray, start: np.ndarray | None
 
 
 @jit
-def _pack(source: np.ndarray, transposed: bool, packed: np.ndarray) -> None:
-    depth, columns = source.shape[::-1] if transposed else source.shape
+def _pack(matrix: np.ndarray, packed: np.ndarray) -> None:
+    depth, columns = matrix.shape
     for panel in range(_panel_count(columns)):
         left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
-        width, at = right - left, left * depth
-        if not transposed:
-            for k in range(depth):
-                for j in range(0, width, LANES):
-                    store(packed, at + k * width + j, load(source, (k, left + j)))
-            continue
+        for k in range(depth):
+            for j in range(left, right, LANES):
+                store_whole(packed, left * depth + k * (right - left) + j - left, load(matrix, (k, j)))
+
+
+@jit
+def _pack_transposed(weight: np.ndarray, taps: int, packed: np.ndarray) -> None:
+    columns, depth = weight.shape[0], weight.shape[1] // taps
+    square = np.empty((LANES, LANES), np.float32)
+    for panel in range(_panel_count(columns)):
+        left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
         for j in range(left, right, LANES):
-            squares_end = depth - depth % LANES if j + LANES <= columns else 0
-            for k in range(0, squares_end, LANES):
-                square = np.intp(source.ctypes.data) + 4 * (j * depth + k)
-                target = np.intp(packed.ctypes.data) + 4 * (at + k * width + j - left)
-                transpose_square(square, 4 * depth, target, 4 * width)
-            for k in range(squares_end, depth):
-                store(packed, at + k * width + j - left, 0.0)
-                for column in range(j, min(j + LANES, columns)):
-                    packed[at + k * width + column - left] = source[column, k]
+            tap, at = 0, left * depth + j - left
+            for k in range(0, depth * taps, LANES):
+                transpose_square(weight, j, k, square)
+                for i in range(min(LANES, depth * taps - k)):
+                    store_whole(packed, (tap, at), load_whole(square, (i, 0)))
+                    tap, at = (tap + 1, at) if tap + 1 < taps else (0, at + right - left)
 
 
 def pack(matrix: np.ndarray) -> np.ndarray:
     """Lay out `matrix[K, N]` (often `weight.T`) in the order in which `matmul` reads its `b`. Called from Python."""
+    if not matrix.flags.c_contiguous:
+        return pack_taps(np.ascontiguousarray(matrix.T)[:, :, None])[0]
     packed = scratch(matrix.shape[0] * padded(matrix.shape[1]))
-    transposed = not matrix.flags.c_contiguous
-    _pack(np.ascontiguousarray(matrix.T) if transposed else matrix, transposed, packed)
+    _pack(matrix, packed)
     return packed
+
+
+def pack_taps(weight: np.ndarray) -> np.ndarray:
+    """`pack(weight[:, :, tap].T)` for each tap of a contiguous `weight[N, K, taps]`."""
+    columns, depth, taps = weight.shape
+    packed = scratch(taps, depth * padded(columns))
+    _pack_transposed(weight.reshape(columns, depth * taps), taps, packed)
+    return packed
+
+
+@jit
+def transpose(source: np.ndarray, target: np.ndarray) -> None:
+    """`target[:] = source.T`, several times faster than NumPy or PyTorch copy it."""
+    square = np.empty((LANES, LANES), np.float32)
+    for j in range(0, source.shape[1], LANES):
+        for i in range(0, source.shape[0], LANES):
+            transpose_square(source, i, j, square)
+            for k in range(min(LANES, source.shape[1] - j)):
+                store(target, (j + k, i), load_whole(square, (k, 0)))
 
 
 @helper

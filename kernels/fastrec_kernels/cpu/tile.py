@@ -98,15 +98,19 @@ def multiply_panel(_: Any, operands: Any) -> Any:
 
 
 @intrinsic
-def transpose_square(_: Any, source: Any, source_step: Any, target: Any, target_step: Any) -> Any:
-    """Copy LANES x LANES floats, transposed. Addresses and steps are in bytes."""
+def transpose_square(_: Any, source: Any, row: Any, column: Any, square: Any) -> Any:
+    """`square[j, i] = source[row + i, column + j]` for i and j below LANES, and zero outside `source`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        def row(address: Any, step: Any, i: int) -> Any:
-            return builder.inttoptr(builder.add(address, builder.mul(step, SIZE(i))), cgutils.voidptr_t)
+        matrix, target = (context.make_array(signature.args[at])(context, builder, args[at]) for at in (0, 3))
+        height, width = cgutils.unpack_tuple(builder, matrix.shape)
+        rows = []
+        for i in range(LANES):
+            at = builder.add(args[1], SIZE(i))
+            count = builder.select(builder.icmp_signed("<", at, height), builder.sub(width, args[2]), SIZE(0))
+            pointer = cgutils.get_item_pointer(context, builder, signature.args[0], matrix, [at, args[2]])
+            rows.append(emit.load(builder, pointer, count))
+        for j, value in enumerate(emit.transpose(builder, rows)):
+            emit.store(builder, builder.gep(target.data, [SIZE(j * LANES)]), value)
 
-        rows = [emit.load(builder, row(args[0], args[1], i)) for i in range(LANES)]
-        for i, value in enumerate(emit.transpose(builder, rows)):
-            emit.store(builder, row(args[2], args[3], i), value)
-
-    return types.void(*[types.intp] * 4), generate
+    return types.void(source, types.intp, types.intp, square), generate

@@ -1,0 +1,56 @@
+"""TextCNN on the CPU: the table of neighbours and the maximum over time, beside the convolution's two passes."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrec_kernels.conv.cpu_backward import conv_backward
+from fastrec_kernels.conv.cpu_forward import conv
+from fastrec_kernels.cpu.jit import jit, parallel, share_segments, task_count
+from fastrec_kernels.rows.cpu import NO_INDEX, NO_MASK, array_or, source_of
+
+__all__ = ["conv", "conv_backward", "max_over_time", "neighbours"]
+
+Array = np.ndarray
+
+
+@jit
+def _link(task: int, tasks: int, offsets: Array, positions: Array, keep: Array, table: Array) -> None:
+    reach = table.shape[1] // 2
+    first, last = share_segments(offsets, task, tasks)
+    for b in range(first, last):
+        for row in range(offsets[b], offsets[b + 1]):
+            if len(keep) and not keep[row]:
+                continue
+            table[row, reach] = row
+            for other in range(row + 1, min(row + reach + 1, offsets[b + 1])):
+                distance = source_of(positions, other) - source_of(positions, row)
+                if distance <= reach and (len(keep) == 0 or keep[other]):
+                    table[row, reach + distance], table[other, reach - distance] = other, row
+
+
+def neighbours(offsets: Tensor, positions: Tensor | None, keep: Tensor | None, size: int, reach: int) -> Tensor:
+    table = np.full((size, 2 * reach + 1), -1, np.int32)
+    arrays = offsets.numpy(), array_or(positions, NO_INDEX), array_or(keep, NO_MASK)
+    parallel(_link, task_count(table.size), *arrays, table)
+    return torch.from_numpy(table)
+
+
+@jit
+def _max_over_time(task: int, tasks: int, x: Array, offsets: Array, peaks: Array, firsts: Array) -> None:
+    start, stop = share_segments(offsets, task, tasks)
+    for b in range(start, stop):
+        for f in range(x.shape[1]):
+            peaks[b, f], firsts[b, f] = -1 if offsets[b] < offsets[b + 1] else 0, -1
+        for row in range(offsets[b], offsets[b + 1]):
+            for f in range(x.shape[1]):
+                value, peak, first = x[row, f], peaks[b, f], firsts[b, f]
+                wins = (not value <= peak) & (peak == peak)  # the first NaN wins, and stays
+                peaks[b, f], firsts[b, f] = value if wins else peak, row if wins else first
+
+
+def max_over_time(x: Tensor, offsets: Tensor) -> tuple[Tensor, Tensor]:
+    shape = offsets.shape[0] - 1, x.shape[1]
+    peaks, firsts = x.new_empty(shape), offsets.new_empty(shape)
+    parallel(_max_over_time, task_count(x.numel() / 4), x.numpy(), offsets.numpy(), peaks.numpy(), firsts.numpy())
+    return peaks, firsts

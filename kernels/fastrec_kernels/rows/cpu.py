@@ -1,0 +1,117 @@
+"""Rows on the CPU: packing a mask, and finding and summing the rows that share a source."""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
+from fastrec_kernels.cpu.vector import load, store
+
+NO_INDEX, NO_MASK, NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.bool_), np.empty(0, np.float32)
+GOLDEN_RATIO = 0x61C8864680B583EB  # 2**64 / phi**2: multiplying by it spreads any run of ids over the upper bits
+
+
+def array_or(tensor: Tensor | None, absent: np.ndarray) -> np.ndarray:
+    """Kernels take an empty array for None, which would otherwise be compiled as another type."""
+    return absent if tensor is None else tensor.numpy()
+
+
+def floats(*shape: int) -> Tensor:
+    """Uninitialised, whatever torch's default dtype and device are."""
+    return torch.empty(shape, dtype=torch.float32, device="cpu")
+
+
+@helper
+def source_of(index: np.ndarray, row: int) -> int:
+    return index[row] if len(index) else row
+
+
+@jit
+def _pack(mask: np.ndarray, index: np.ndarray, offsets: np.ndarray) -> None:
+    batch, length = mask.shape
+    size = offsets[0] = 0
+    for b in range(batch):
+        for position in range(length):
+            if size < len(index):  # written whether valid or not, since a branch on the mask would be mispredicted
+                index[size] = b * length + position
+                size += mask[b, position] != 0
+        offsets[b + 1] = size
+
+
+def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
+    valid = mask.numpy()
+    index, offsets = np.empty(np.count_nonzero(valid), np.int64), np.empty(len(valid) + 1, np.int64)
+    _pack(valid.view(np.uint8), index, offsets)
+    return torch.from_numpy(index), torch.from_numpy(offsets)
+
+
+class Groups(NamedTuple):
+    """Rows, grouped by their source. The groups are in order of first appearance."""
+
+    sources: np.ndarray  # [U]
+    offsets: np.ndarray  # [U + 1], into `members`
+    members: np.ndarray  # [N] the rows, rising within each group
+    of_row: np.ndarray  # [N] each row's group
+
+
+@jit
+def _group(
+    index: np.ndarray,
+    bits: int,
+    slots: np.ndarray,
+    sources: np.ndarray,
+    offsets: np.ndarray,
+    members: np.ndarray,
+    of_row: np.ndarray,
+) -> int:
+    """`slots` is a hash table of group + 1, so that the time does not grow with the vocabulary."""
+    count, last_slot = 0, (1 << bits) - 1
+    for row in range(len(index)):
+        slot = np.int64(np.uint64(index[row]) * np.uint64(GOLDEN_RATIO) >> np.uint64(64 - bits))
+        while slots[slot] and sources[slots[slot] - 1] != index[row]:
+            slot = (slot + 1) & last_slot
+        if not slots[slot]:
+            sources[count] = index[row]
+            count += 1
+            slots[slot] = count
+        of_row[row] = slots[slot] - 1
+        offsets[of_row[row]] += 1
+    for g in range(count):
+        offsets[g + 1] += offsets[g]
+    for row in range(len(index) - 1, -1, -1):
+        offsets[of_row[row]] -= 1
+        members[offsets[of_row[row]]] = row
+    return count
+
+
+def group(index: np.ndarray, limit: int) -> Groups:
+    """Group the rows by `index`, whose values are below `limit`."""
+    most = min(len(index), limit)
+    bits = most.bit_length() + 1
+    sources, offsets = np.empty(most, np.int64), np.zeros(most + 1, np.int64)
+    members, of_row = np.empty_like(index), np.empty_like(index)
+    count = _group(index, bits, np.zeros(1 << bits, np.int32), sources, offsets, members, of_row)
+    return Groups(sources[:count], offsets[: count + 1], members, of_row)
+
+
+@jit
+def _sum_groups(
+    task: int, tasks: int, d: np.ndarray, sources: np.ndarray, offsets: np.ndarray, members: np.ndarray, out: np.ndarray
+) -> None:
+    first, last = share_segments(offsets, task, tasks)
+    for g in range(first, last):
+        source = sources[g]
+        for member in range(offsets[g], offsets[g + 1]):
+            row = members[member]
+            for j in range(0, d.shape[1], LANES):
+                store(out, (source, j), load(out, (source, j)) + load(d, (row, j)))
+
+
+def scatter_sum(d: Tensor, index: Tensor, size: int) -> Tensor:
+    out = d.new_zeros(size, d.shape[1])
+    tasks = task_count(d.shape[0] * (4 + d.shape[1] / 4))
+    parallel(_sum_groups, tasks, d.numpy(), *group(index.numpy(), size)[:3], out.numpy())
+    return out
