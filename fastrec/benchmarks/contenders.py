@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from fastrec.benchmarks.case import Contender, Outputs, Setup
 from fastrec.benchmarks.results import COMPILED, FASTREC, REFERENCE
+from fastrec.nn import TextEncoder
 from fastrec_kernels.backends import backend
 
 
@@ -38,6 +39,21 @@ def evaluating(module: nn.Module) -> Iterator[None]:
         module.train(training)
 
 
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Set every rate to zero. Eval mode would also change which code runs."""
+    rates: list[tuple[nn.Module, str, float]] = []
+    rates += [(part, "p", part.p) for part in model.modules() if isinstance(part, nn.Dropout)]
+    rates += [(part, "dropout", part.dropout) for part in model.modules() if isinstance(part, TextEncoder)]
+    for part, name, _ in rates:
+        setattr(part, name, 0.0)
+    try:
+        yield
+    finally:
+        for part, name, rate in rates:
+            setattr(part, name, rate)
+
+
 def layer_contenders(
     setup: Setup,
     layer: nn.Module,
@@ -52,7 +68,7 @@ def layer_contenders(
     """fastrec's layer, each baseline eager and compiled, and the layer on the reference backend.
 
     Each module is called with `inputs` in order, and names its parameters as the layer does. In training a call also
-    finds the gradient of every parameter and floating-point input. With `dropout`, outputs are compared in eval mode,
+    finds the gradient of every parameter and floating-point input. With `dropout`, outputs are compared without it,
     and the eager form vouches for the compiled one. Baselines that are not `comparable` compute something else.
     """
     arguments = tuple(inputs.values())
@@ -73,11 +89,11 @@ def layer_contenders(
                 gradients = torch.autograd.grad(output, tensors, d_output) if training else ()
             return {"output": output.detach(), **dict(zip(names, gradients, strict=True))}
 
-        def without_dropout() -> Outputs:
-            with evaluating(module):
+        def outputs() -> Outputs:
+            with without_dropout(module) if dropout else nullcontext():
                 return run()
 
-        return Contender(name, role, run, without_dropout if dropout else run, sum(x.nbytes for x in tensors))
+        return Contender(name, role, run, outputs, sum(x.nbytes for x in tensors))
 
     contenders = [contender(FASTREC, FASTREC, layer, layer)]
     for role, module in baselines.items():

@@ -13,9 +13,16 @@ from torch.nn import functional
 
 from fastrec import __version__
 from fastrec.benchmarks.case import Setup
+from fastrec.benchmarks.memory import keep_freed_memory
 from fastrec.benchmarks.results import Limits
 from fastrec.benchmarks.timing import time_interleaved
 from fastrec_kernels.backends import choose
+
+
+def prepare_process(tune_allocator: bool = True) -> bool:
+    """Give the baselines their best settings, for the rest of this process. Returns whether the allocator is tuned."""
+    torch.backends.cudnn.benchmark = True
+    return tune_allocator and keep_freed_memory()
 
 
 def describe(setup: Setup, allocator_tuned: bool) -> dict[str, Any]:

@@ -46,7 +46,7 @@ def run_case(case: Case, setup: Setup, effort: Effort, limits: Limits | None = N
     with _recording_errors(result):
         _measure(case.workload(setup), setup, effort, limits, result)
     with _recording_errors(result):
-        _release(setup.device)
+        release(setup.device)
     return result
 
 
@@ -74,7 +74,7 @@ def _measure(workload: Workload, setup: Setup, effort: Effort, limits: Limits | 
     for measurement in result.measurements:
         measurement.timing = timings.get(measurement.name)
     if effort.show_profile and FASTREC in calls:
-        effort.show_profile(_profile_table(calls[FASTREC], setup.device))
+        effort.show_profile(f"\n{result.name}, one call of fastrec:\n{_profile_table(calls[FASTREC], setup.device)}")
 
 
 def _compare_outputs(entries: list[tuple[Contender, Measurement]], setup: Setup) -> str | None:
@@ -104,7 +104,8 @@ def _recording_errors(record: Result | Measurement) -> Iterator[None]:
         record.error = record.error or f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def _release(device: torch.device) -> None:
+def release(device: torch.device) -> None:
+    """Forget the last case's tensors and compiled graphs."""
     if "torch._dynamo" in sys.modules:  # after eight shapes of one function, it would silently stop compiling
         torch.compiler.reset()
     gc.collect()

@@ -47,7 +47,6 @@ def bench(
 
     from fastrec.benchmarks import machine, options, terminal
     from fastrec.benchmarks.cases import select
-    from fastrec.benchmarks.memory import keep_freed_memory
     from fastrec.benchmarks.plot import check_plot_path, plot_ratios
     from fastrec.benchmarks.results import Report
     from fastrec.benchmarks.runner import Effort, run_case
@@ -66,7 +65,7 @@ def bench(
     if threads:
         torch.set_num_threads(threads)
 
-    report = Report(machine.describe(setup, not default_allocator and keep_freed_memory()))
+    report = Report(machine.describe(setup, machine.prepare_process(not default_allocator)))
     report.limits = None if tiny else machine.measure_limits(setup)
     terminal.print_machine(report)
     for case in chosen:

@@ -1,0 +1,11 @@
+"""Record the CPU benchmarks, torch.compile included. Nothing else should run meanwhile. See --help."""
+
+import sys
+from pathlib import Path
+
+if __name__ == "__main__":
+    root = Path(__file__).resolve().parents[1]
+    sys.path[:1] = [str(root), str(root / "kernels")]  # a plain checkout will do
+    from bench.recording import main
+
+    main("cpu")

@@ -1,0 +1,126 @@
+"""The command line of bench/gpu.py and bench/cpu.py."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from time import monotonic
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+from bench import stages
+from bench.stages import ROOT, say
+from fastrec.benchmarks import machine, options, terminal, wording
+from fastrec.benchmarks.cases import select
+from fastrec.benchmarks.results import Report
+from fastrec.benchmarks.runner import Effort, release
+from fastrec.cli.bench import Baselines, Cases, Precision, Profile, Rounds, Seconds, Shape, Tiny
+
+STAGES = ("check", "tests", "warm", "compile", "time")
+RECORDED = ("targets", "naml-per-position")
+
+
+@dataclass(frozen=True)
+class Suite:
+    device: str
+    dtype: str
+    stages: str
+    limit: int  # seconds for the whole run
+    case_seconds: int  # kept back for timing each case, whatever the stages before take
+    timing_seconds: float
+
+
+SUITES = {
+    "gpu": Suite("cuda", "bf16", ",".join(STAGES), 570, 11, 1.0),
+    "cpu": Suite("cpu", "fp32", "warm,compile,time", 720, 10, 2.5),
+}
+
+
+def main(name: str) -> None:
+    suite = SUITES[name]
+
+    def record(
+        cases: Cases = None,
+        chosen: Annotated[str, Option("--stages", help=f"Some of {','.join(STAGES)}.")] = suite.stages,
+        out: Annotated[Path | None, Option(help=f"The default is bench/results/{name}.json, for a whole run.")] = None,
+        update: Annotated[bool, Option("--update", help="Keep the other cases that the results file holds.")] = False,
+        limit: Annotated[float, Option(min=0, help="Seconds for the whole run.")] = suite.limit,
+        test_seconds: Annotated[float, Option(min=0, help="The most that the check and the tests may take.")] = 210,
+        warm_seconds: Annotated[float, Option(min=0, help="The most that warm and compile may take.")] = 3600,
+        jobs: Annotated[int, Option(min=1, help="Processes that compile at once.")] = min(os.cpu_count() or 1, 16),
+        device: Annotated[str, Option(help="cpu, with --tiny, rehearses a GPU's run.")] = suite.device,
+        dtype: Precision = suite.dtype,
+        threads: Annotated[int | None, Option(min=1, help="CPU threads, for every contender.")] = None,
+        shape: Shape = None,
+        baselines: Baselines = "all",
+        seconds: Seconds = suite.timing_seconds,
+        rounds: Rounds = 5,
+        profile: Profile = False,
+        tiny: Tiny = False,
+    ) -> None:
+        """Run the stages in order: `fastrec check`; the GPU tests; warm (fastrec's kernels) and compile (the baselines
+        under torch.compile), both in parallel processes; and the timing, one case at a time with nothing else running.
+        """
+        deadline, wanted = monotonic() + limit, {stage.strip() for stage in chosen.lower().split(",")}
+        if not wanted <= set(STAGES):
+            raise ValueError(f"--stages takes some of {','.join(STAGES)}; got {chosen!r}")
+        setup = options.make_setup(device, dtype)
+        selected = options.reshape(select(cases or RECORDED, gpu=name == "gpu"), shape or [], tiny)
+        roles = options.roles(baselines)
+        effort = Effort("compile" in wanted, roles, seconds, rounds, show_profile=say if profile else None)
+        torch.set_num_threads(threads or torch.get_num_threads())
+        report = Report(machine.describe(setup, machine.prepare_process()))
+        whole = not (cases or shape or tiny) and roles is None and wanted >= {"compile", "time"}
+        if out is None and ((whole and setup.device.type == suite.device) or update):
+            out = ROOT / "bench" / "results" / f"{name}.json"
+        if update and out:
+            _carry_over(Report.read(out), report)
+
+        def left(most: float) -> float:
+            return min(most, deadline - monotonic() - suite.case_seconds * len(selected) * ("time" in wanted))
+
+        report.environment["checks"] = checks = _run_checks(wanted, left(test_seconds))
+        warmed = {}
+        if wanted & {"warm", "compile"}:
+            warmed = stages.warm(selected, setup, effort, "warm" in wanted, jobs, left(warm_seconds))
+        if "time" in wanted:
+            report.limits = None if tiny else machine.measure_limits(setup)
+            release(setup.device)
+            terminal.print_machine(report)
+            for result in stages.time_cases(selected, setup, effort, report.limits, warmed, deadline - monotonic()):
+                terminal.print_result(result)
+                report.results = list(({r.name: r for r in report.results} | {result.name: result}).values())
+                if out:
+                    report.write(out)
+            terminal.print_summary(report)
+            say(f"Wrote {out}" if out else "Nothing was written: part of a run needs --out or --update.")
+        say(*(f"{stage}: {status}." for stage, status in checks.items()), f"{monotonic() - deadline + limit:.0f} s.")
+        if set(checks.values()) - {"passed"} or any(result.failure for result in report.results):
+            raise typer.Exit(1)
+
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.command()(record)
+    try:
+        app()
+    except (ValueError, OSError) as error:
+        raise SystemExit(f"Error: {error}") from None
+
+
+def _run_checks(wanted: set[str], seconds: float) -> dict[str, str]:
+    processes = str(min(os.cpu_count() or 1, 12))
+    commands = {"check": ["fastrec", "check"], "tests": ["pytest", "-m", "gpu", "-n", processes, "-q", "--tb=short"]}
+    deadline = monotonic() + seconds
+    return {
+        stage: stages.run_python(["-m", *command], deadline - monotonic())
+        for stage, command in commands.items()
+        if stage in wanted
+    }
+
+
+def _carry_over(earlier: Report, report: Report) -> None:
+    before, now = wording.hardware(earlier), wording.hardware(report)
+    if before != now:
+        raise ValueError(f"--update cannot mix results from {before} with ones from {now}")
+    report.results = earlier.results
