@@ -1,0 +1,84 @@
+"""What the shared trainer needs to train DIN, EDIN or DINMP on a log."""
+
+import zlib
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from fastrec.data.events import EventLog
+from fastrec.models.din import DIN, MODELS, Batch, BatchBuilder, DinOptions, Tables
+from fastrec.training.din.periods import Periods
+from fastrec.training.din.recommender import Recommender
+from fastrec.training.run import write_json
+from fastrec.training.runtime import Runtime
+
+SOURCE_FILE = "source.json"
+VALIDATION_SAMPLES = 50_000
+
+
+class DinTask:
+    """A sample is a row of the training period. Without labels it is a positive, and gets one negative an epoch.
+
+    `source` says how the log was read, and is kept in the run for `evaluate` and `predict`.
+    """
+
+    monitor: str | None = "auc"
+
+    def __init__(
+        self,
+        log: EventLog,
+        options: DinOptions,
+        source: dict[str, Any] | None = None,
+        validation_samples: int = VALIDATION_SAMPLES,
+    ) -> None:
+        self.log, self.name, self.source = log, options.model, source or {}
+        self.periods = Periods.fit(log)
+        self.rows, self.validation_rows = (self.periods.rows(log, period) for period in ("train", "validation"))
+        self.samples, self.validation_samples = len(self.rows), validation_samples
+        labels = log.samples.label
+        if labels is not None and (kinds := np.unique(labels[self.rows])).size < 2:
+            raise ValueError(
+                f"every label of the training period is {int(kinds[0])}, and a model needs both 0 and 1. "
+                "For a log of positives only, leave out --label"
+            )
+        self.tables = Tables.fit(log, options, self.rows)
+        groups, categories = options.category_groups, len(self.tables.categories)
+        if options.model == "dinmp" and isinstance(groups, int) and groups >= categories:  # some would stay empty
+            options = replace(options, category_groups=categories - 1)
+            self.tables = Tables.fit(log, options, self.rows)
+        self.options, self.builder = options, BatchBuilder(log, options, self.tables)
+        self.config = {"options": asdict(options), "periods": self.periods._asdict(), "data": _fingerprint(log)}
+
+    def build_model(self) -> DIN:
+        return MODELS[self.name](*self.tables.sizes, self.options, sparse=True)
+
+    def write_assets(self, folder: Path) -> None:
+        self.tables.save(folder)
+        write_json(folder / SOURCE_FILE, self.source)
+
+    def batch(self, samples: np.ndarray, seed: int) -> Any:
+        rows = self.rows[samples]
+        return self.builder.from_rows(rows, None if self.log.labelled else self.log.negatives(rows, self.rows, seed))
+
+    def loss(self, model: Any, batch: Batch) -> Tensor:
+        assert batch.labels is not None
+        return binary_cross_entropy_with_logits(model(batch).float(), batch.labels)
+
+    def validate(self, model: Any, runtime: Runtime) -> dict[str, float]:
+        pool = rows = self.validation_rows
+        if not len(pool):
+            return {}
+        if len(pool) > self.validation_samples:
+            rows = np.sort(np.random.default_rng(0).choice(pool, self.validation_samples, replace=False))
+        return Recommender(model, self.builder, runtime).evaluate(rows, pool, "Validating")
+
+
+def _fingerprint(log: EventLog) -> dict[str, int]:
+    checksum = 0
+    for column in vars(log.samples).values():
+        checksum = checksum if column is None else zlib.crc32(np.ascontiguousarray(column).ravel(), checksum)
+    return {"rows": len(log.samples), "checksum": checksum}
