@@ -10,6 +10,8 @@ from fastrec.benchmarks.case import Case
 MODULES = [
     "text",
     "target",
+    "naml",
+    "peers",
 ]
 
 

@@ -1,0 +1,28 @@
+"""Other libraries' models, as the benchmarks and the tests of `accelerate` build them. None is a dependency."""
+
+import sys
+from importlib import import_module
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+LIBRARIES = {  # a short name -> the package, and the library's own name
+    "deepctr": ("deepctr_torch", "DeepCTR-Torch"),
+    "fuxictr": ("fuxictr", "FuxiCTR"),
+    "rechub": ("torch_rechub", "torch-rechub"),
+    "recbole": ("recbole", "RecBole"),
+}
+
+
+def is_installed(library: str) -> bool:
+    return find_spec(LIBRARIES[library][0]) is not None
+
+
+def load(library: str, module: str) -> Any:
+    """One of a library's modules. DeepCTR-Torch asks PyPI for its newest version on import, so that is stubbed."""
+    package = LIBRARIES[library][0]
+    if library == "deepctr" and package not in sys.modules:
+        stub: Any = ModuleType("deepctr_torch.utils")
+        stub.check_version = lambda version: None
+        sys.modules[stub.__name__] = stub
+    return import_module(f"{package}.{module}")
