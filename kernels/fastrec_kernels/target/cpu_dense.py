@@ -1,0 +1,198 @@
+"""An activation and a linear map, on a block of pairs.
+
+Passes go down one vector of columns at a time, so that its parameters and their gradients stay in registers.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.jit import helper, routine
+from fastrec_kernels.cpu.maths import sigmoid
+from fastrec_kernels.cpu.vector import Vector, lane_numbers, load, load_whole, splat, store_whole, total, where
+from fastrec_kernels.target.cpu_blocks import (
+    NOTHING,
+    both_ways,
+    by_columns,
+    by_rows,
+    multiply,
+    new_block,
+    rows_from,
+    whole,
+)
+from fastrec_kernels.target.mlp import KINDS, ROW_GATE_EPSILON
+
+LEAKY, SIGMOID, GATE, ROW_GATE = (KINDS.index(kind) for kind in ("leaky", "sigmoid", "gate", "row_gate"))
+ALPHA, SCALE, SHIFT, BIAS, WEIGHT = range(5)  # rows of `Stage.parameters`, and of a layer's gradient
+MEAN, SPREAD, PULL, TILT = range(4)  # columns of `Stage.per_row`
+
+
+class Stage(NamedTuple):
+    """A layer's parameters and buffers within one task."""
+
+    kind: int
+    width: int
+    outputs: int
+    parameters: np.ndarray  # [4, width or outputs]
+    weight: np.ndarray  # [outputs, width]
+    transposed: np.ndarray  # [width, outputs]
+    z: np.ndarray  # [pairs, width] the input
+    hidden: np.ndarray  # [pairs, width] its activation. The backward pass leaves the gradient of z here
+    gate: np.ndarray  # [pairs, width] the sigmoid inside the activation
+    per_row: np.ndarray  # [pairs, 4] for the row gate
+    out: np.ndarray  # [pairs, outputs]
+
+
+@routine
+def _spread_parameter(given: np.ndarray, default: float, width: int, parameters: np.ndarray, row: int) -> None:
+    for j in range(0, width, LANES):
+        value = load(given, j) if len(given) == width else splat(given[0] if len(given) else default)
+        store_whole(parameters, (row, j), where(lane_numbers() < width - j, value, 0.0))
+
+
+@routine
+def new_stage(layer: tuple, z: np.ndarray, for_backward: bool) -> Stage:
+    """A forward pass needs neither z nor the gate again, and activates in place."""
+    kind, alpha, scale, shift, weight, bias = layer
+    (outputs, width), pairs = weight.shape, len(z)
+    parameters = new_block(np.intp(WEIGHT), max(width, outputs))
+    for row, given in enumerate((alpha, scale, shift, bias)):
+        _spread_parameter(given, 1.0 if row == SCALE else 0.0, outputs if row == BIAS else width, parameters, row)
+    hidden = new_block(pairs, width) if for_backward else z
+    gate = new_block(pairs, width) if for_backward and kind != LEAKY else hidden
+    plain, transposed = both_ways(weight)
+    per_row, out = new_block(pairs, np.intp(4)), new_block(pairs, outputs)
+    return Stage(kind, width, outputs, parameters, plain, transposed, z, hidden, gate, per_row, out)
+
+
+@helper
+def _activation_parameters(parameters: np.ndarray, j: int) -> tuple[Vector, Vector, Vector]:
+    return load_whole(parameters, (ALPHA, j)), load_whole(parameters, (SCALE, j)), load_whole(parameters, (SHIFT, j))
+
+
+@helper
+def _measure_rows(z: np.ndarray, parameters: np.ndarray, width: int, pairs: int, per_row: np.ndarray) -> None:
+    """Each row's mean, and one over its spread. In separate loops, the rows' long chains overlap."""
+    for i in range(pairs):
+        sums = splat(0.0)
+        for j in range(0, width, LANES):
+            _, scale, shift = _activation_parameters(parameters, j)
+            sums += load_whole(z, (i, j)) * scale + shift
+        per_row[i, MEAN] = total(sums) / np.float32(width)
+    for i in range(pairs):
+        sums = splat(0.0)
+        for j in range(0, width, LANES):
+            _, scale, shift = _activation_parameters(parameters, j)
+            centred = where(lane_numbers() < width - j, load_whole(z, (i, j)) * scale + shift - per_row[i, MEAN], 0.0)
+            sums += centred * centred
+        per_row[i, SPREAD] = np.float32(1) / np.sqrt(total(sums) + np.float32(width * ROW_GATE_EPSILON))
+
+
+@routine
+def activate(stage: Stage, pairs: int) -> None:
+    kind, width, _, parameters, _, _, z, hidden, gates, per_row, _ = stage
+    if kind == ROW_GATE:
+        _measure_rows(z, parameters, width, pairs, per_row)
+    for j in range(0, width, LANES):
+        alpha, scale, shift = _activation_parameters(parameters, j)
+        if kind == LEAKY:
+            for i in range(pairs):
+                x = load_whole(z, (i, j))
+                store_whole(hidden, (i, j), where(x > 0.0, x, alpha * x))
+            continue
+        for i in range(pairs):
+            x = load_whole(z, (i, j))
+            u = x * scale + shift
+            if kind == ROW_GATE:
+                x, u = u, (u - per_row[i, MEAN]) * per_row[i, SPREAD]
+            gate = sigmoid(u)
+            store_whole(gates, (i, j), gate)
+            store_whole(hidden, (i, j), gate if kind == SIGMOID else x * (alpha + (1.0 - alpha) * gate))
+
+
+@helper
+def _measure_row_gradients(stage: Stage, pairs: int) -> None:
+    """What normalising a row takes back from the gradient d of its result t: the mean of d, and the sum of d t."""
+    _, width, _, parameters, _, _, z, d_hidden, gates, per_row, _ = stage
+    for i in range(pairs):
+        pull, tilt = splat(0.0), splat(0.0)
+        for j in range(0, width, LANES):
+            alpha, scale, shift = _activation_parameters(parameters, j)
+            u, gate = load_whole(z, (i, j)) * scale + shift, load_whole(gates, (i, j))
+            d = load_whole(d_hidden, (i, j)) * u * (1.0 - alpha) * gate * (1.0 - gate)
+            pull += d
+            tilt += d * (u - per_row[i, MEAN])
+        per_row[i, PULL], per_row[i, TILT] = total(pull) / np.float32(width), total(tilt) * per_row[i, SPREAD]
+
+
+@routine
+def activate_backward(stage: Stage, pairs: int, gradient: np.ndarray) -> None:
+    """Turn the gradient of the activation, in `stage.hidden`, into that of z."""
+    kind, width, _, parameters, _, _, z, d_hidden, gates, per_row, _ = stage
+    if kind == ROW_GATE:
+        _measure_row_gradients(stage, pairs)
+    for j in range(0, width, LANES):
+        alpha, scale, shift = _activation_parameters(parameters, j)
+        d_alpha, d_scale, d_shift = splat(0.0), splat(0.0), splat(0.0)
+        if kind == LEAKY:
+            for i in range(pairs):
+                x, d = load_whole(z, (i, j)), load_whole(d_hidden, (i, j))
+                d_alpha += where(x > 0.0, 0.0, d * x)
+                store_whole(d_hidden, (i, j), where(x > 0.0, d, alpha * d))
+        elif kind == SIGMOID:
+            for i in range(pairs):
+                gate = load_whole(gates, (i, j))
+                store_whole(d_hidden, (i, j), load_whole(d_hidden, (i, j)) * gate * (1.0 - gate))
+        else:
+            for i in range(pairs):
+                x, d, gate = load_whole(z, (i, j)), load_whole(d_hidden, (i, j)), load_whole(gates, (i, j))
+                gated = x if kind == GATE else x * scale + shift
+                closed, opening = d * gated * (1.0 - gate), (1.0 - alpha) * gate
+                d_gated, d_u = d * (alpha + opening), closed * opening
+                if kind == ROW_GATE:
+                    t = (gated - per_row[i, MEAN]) * per_row[i, SPREAD]
+                    d_u = d_gated + (d_u - per_row[i, PULL] - t * per_row[i, TILT]) * per_row[i, SPREAD]
+                d_alpha += closed
+                d_scale += d_u * x
+                d_shift += d_u
+                store_whole(d_hidden, (i, j), d_gated + d_u * scale if kind == GATE else d_u * scale)
+        store_whole(gradient, (ALPHA, j), load_whole(gradient, (ALPHA, j)) + d_alpha)
+        store_whole(gradient, (SCALE, j), load_whole(gradient, (SCALE, j)) + d_scale)
+        store_whole(gradient, (SHIFT, j), load_whole(gradient, (SHIFT, j)) + d_shift)
+
+
+@routine
+def linear(stage: Stage, pairs: int) -> None:
+    _, width, outputs, parameters, weight, transposed, _, hidden, _, _, out = stage
+    if outputs > 1:
+        bias = rows_from(parameters, BIAS)[0], np.intp(0)
+        multiply(by_rows(hidden, 0), rows_from(transposed, 0), rows_from(out, 0), bias, pairs, width, whole(outputs))
+        return
+    for i in range(pairs):
+        sums = splat(0.0)
+        for j in range(0, width, LANES):
+            sums += load_whole(hidden, (i, j)) * load_whole(weight, (0, j))
+        store_whole(out, (i, 0), where(lane_numbers() < 1, total(sums) + parameters[BIAS, 0], 0.0))
+
+
+@routine
+def linear_backward(stage: Stage, pairs: int, d_out: np.ndarray, gradient: np.ndarray) -> None:
+    """Add to the weight's and the bias's gradients, then replace the activation with its own."""
+    _, width, outputs, _, weight, _, _, hidden, _, _, _ = stage
+    for j in range(0, outputs, LANES):
+        sums = splat(0.0)
+        for i in range(pairs):
+            sums += load_whole(d_out, (i, j))
+        store_whole(gradient, (BIAS, j), load_whole(gradient, (BIAS, j)) + sums)
+    if outputs > 1:
+        d_weight, activation = rows_from(gradient, WEIGHT), rows_from(hidden, 0)
+        multiply(by_columns(d_out, 0), activation, d_weight, d_weight, outputs, pairs, whole(width))
+        multiply(by_rows(d_out, 0), rows_from(weight, 0), activation, NOTHING, pairs, outputs, whole(width))
+        return
+    for j in range(0, width, LANES):
+        sums, w = splat(0.0), load_whole(weight, (0, j))
+        for i in range(pairs):
+            sums += d_out[i, 0] * load_whole(hidden, (i, j))
+            store_whole(hidden, (i, j), d_out[i, 0] * w)
+        store_whole(gradient, (WEIGHT, j), load_whole(gradient, (WEIGHT, j)) + sums)
