@@ -13,8 +13,10 @@ from fastrec import __version__
 # One line a command: its name, and the function as "module:name" within this package.
 COMMANDS = {
     "bench": "bench:bench",
+    "check": "check:check",
     "evaluate": "evaluate:evaluate",
     "predict": "predict:predict",
+    "prepare": "prepare:prepare",
 }
 TRAIN_COMMANDS = {
     "naml": "train_naml:train_naml",

@@ -64,7 +64,7 @@ class LogBuilder:
         for encoder, values in zip(self._features.values(), rows.features, strict=True):
             encoder.add(values)
 
-    def finish(self, left_out: dict[str, int]) -> EventLog:
+    def finish(self, left_out: dict[str, int], column_names: dict[str, str]) -> EventLog:
         """Return the log. The builder is spent afterwards."""
         # The arrays live in this dictionary alone, so that sorting frees each one as it goes.
         columns = {"time": np.frombuffer(self._time, np.int64)}
@@ -90,7 +90,7 @@ class LogBuilder:
         offsets.flags.writeable = item.flags.writeable = False
         index = behavior.index_events(offsets, item, len(items))
         events = offsets, item, time, category, *index
-        return EventLog(users, items, categories, features, *events, item_category, since, rows, left_out)
+        return EventLog(users, items, categories, features, *events, item_category, since, rows, left_out, column_names)
 
     def _item_categories(
         self, items: Vocabulary, categories: Vocabulary, columns: dict[str, np.ndarray]
@@ -157,4 +157,4 @@ def log_from_arrays(
         raise LogError("a user or an item is missing; EventLog.read takes a data frame with such rows and counts them")
     builder = LogBuilder(labels is not None, list(features))
     builder.add(rows)
-    return builder.finish({})
+    return builder.finish({}, {})

@@ -1,7 +1,7 @@
 """The event log: every user's events in flat arrays, from which batches are built on demand."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fastrec.data.columns import Columns
 from fastrec.data.events.batches import KeyVectors, Samples
 from fastrec.data.events.clock import as_microseconds, time_text
 from fastrec.data.events.vocabulary import UNKNOWN, Vocabulary, as_codes
@@ -37,7 +38,8 @@ class EventLog:
     item_category_since: np.ndarray  # int64 [I]: when that category became known
     rows: Samples | None  # every row, where labels or features make that more than the events
     left_out: dict[str, int]  # the number of the source's rows that are not here, by reason
-    origin: tuple[Path, str] | None = field(default=None)  # the store that the arrays map, and its identity
+    column_names: dict[str, str]  # what the source called user, item, time and category
+    origin: tuple[Path, str] | None = None  # the store that the arrays map, and its identity
 
     def __post_init__(self) -> None:
         # The routines trust these arrays, and Numba compiles writable and read-only ones separately.
@@ -65,25 +67,18 @@ class EventLog:
     def read(
         cls,
         source: Any,
-        user: str = "user",
-        item: str = "item",
-        time: str = "time",
+        user: str = Columns.user,
+        item: str = Columns.item,
+        time: str = Columns.time,
         category: str | None = None,
-        *,
-        label: str | None = None,
-        features: Sequence[str] = (),
-        items: Any = None,
-        columns: Sequence[str] | None = None,
-        sep: str | None = None,
-        time_format: str | None = None,
-        skip_malformed: bool = False,
+        **options: Any,
     ) -> "EventLog":
-        """Read a file, a glob, a pandas, Polars or Arrow frame, or a prepared folder. `Columns` explains the options."""
-        from fastrec.data.events.columns import Columns
+        """Read a file, a glob, a pandas, Polars or Arrow frame, or a prepared folder.
 
-        return Columns(
-            user, item, time, category, label, features, items, columns, sep, time_format, skip_malformed
-        ).read(source)
+        The options are the other fields of `Columns`: label, features, items, columns, sep, time_format, encoding
+        and skip_malformed.
+        """
+        return Columns(user, item, time, category, **options).read(source)
 
     @classmethod
     def open(cls, folder: str | PathLike[str], *, verify: bool = True) -> "EventLog":

@@ -21,10 +21,24 @@ def as_arrow(values: Any) -> pa.Array:
     if isinstance(values, str | int | np.generic):
         values = [values]
     if not isinstance(values, pa.Array | pa.ChunkedArray):
-        values = pa.array(values, from_pandas=True)
+        try:
+            values = pa.array(values, from_pandas=True)
+        except (pa.ArrowInvalid, pa.ArrowTypeError, OverflowError):  # mixed types, or integers past 64 bits
+            values = pa.array([None if _is_missing(value) else str(value) for value in values], TEXT)
     if isinstance(values, pa.ChunkedArray):
         values = values.combine_chunks()
-    return values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
+    if pa.types.is_dictionary(values.type):
+        values = as_arrow(values.dictionary).take(values.indices)
+    if isinstance(values.type, pa.BaseExtensionType):  # such as UUIDs
+        return pa.array([None if value is None else str(value) for value in values.to_pylist()], TEXT)
+    return values.cast(TEXT) if values.type in (pa.string_view(), pa.null()) else values
+
+
+def _is_missing(value: Any) -> bool:
+    try:
+        return not pa.scalar(value, from_pandas=True).is_valid
+    except (pa.ArrowException, OverflowError):
+        return False
 
 
 def as_text(values: Any) -> pa.Array:
@@ -35,9 +49,7 @@ def as_text(values: Any) -> pa.Array:
     numbers = ids.to_numpy(zero_copy_only=False)
     rounded = np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
     if rounded.any():
-        raise LogError(
-            f"the id {numbers[rounded][0]} is held as {numbers.dtype}, which has rounded it: store ids as text or integers"
-        )
+        raise LogError(f"the id {numbers[rounded][0]} was rounded to {numbers.dtype}: store ids as text or integers")
     ids = pa.array(numbers, from_pandas=True)
     return pc.if_else(pc.equal(ids, pc.floor(ids)), ids.cast(pa.int64(), safe=False).cast(TEXT), ids.cast(TEXT))
 
