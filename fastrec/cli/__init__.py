@@ -20,6 +20,9 @@ COMMANDS = {
 }
 TRAIN_COMMANDS = {
     "naml": "train_naml:train_naml",
+    "din": "train_din:din",
+    "edin": "train_din:edin",
+    "dinmp": "train_din:dinmp",
 }
 
 # What bad input raises. Anything else is a fault of fastrec, and keeps its traceback.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrec.nn import AttentionPooling, Rows, TextEncoder
+from fastrec_kernels.dropout.op import dropout as drop_out
 
 if TYPE_CHECKING:
     from fastrec.data.mind.batches import ArticleBatch, ClickBatch, Sequences
@@ -39,7 +40,7 @@ class NAML(nn.Module):
         self.per_position_dropout = per_position_dropout
         # Batches hold no padding, and `padding_idx` would make the backward pass wait for the GPU.
         self.words = nn.Embedding(vocab_size, dim, sparse=sparse and not per_position_dropout)
-        self.word_dropout = nn.Dropout(dropout)
+        self.word_dropout = dropout
         self.title = TextEncoder(vocab_size, dim, filters, window, hidden, dropout, embedding=self.words)
         self.body = TextEncoder(vocab_size, dim, filters, window, hidden, dropout, embedding=self.words)
         self.category = _category_view(categories, category_dim, filters)
@@ -75,7 +76,8 @@ class NAML(nn.Module):
                 self.title(title_ids[batch.title.rows], offsets=batch.title.offsets),
                 self.body(body_ids[batch.body.rows], offsets=batch.body.offsets),
             )
-        title_words, body_words = self.word_dropout(self.words(batch.words)).split(sizes)
+        words = drop_out(self.words(batch.words), self.word_dropout if self.training else 0.0)
+        title_words, body_words = words.split(sizes)
         return self.title.encode(Rows(title_words, *batch.title)), self.body.encode(Rows(body_words, *batch.body))
 
 

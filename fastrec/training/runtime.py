@@ -4,6 +4,7 @@ import atexit
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,9 @@ class Runtime:
         if on_gpu:
             torch.cuda.set_device(alone.device)
         if not dist.is_initialized():
+            # DistributedDataParallel imports this, and its default arguments would then keep the group's threads
+            # alive until they abort the exiting interpreter.
+            import_module("torch.distributed.nn")
             # Sizes and metrics travel as CPU tensors, so that exchanging them does not wait for the GPU.
             dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpu else "gloo")
             atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)

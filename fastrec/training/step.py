@@ -1,8 +1,10 @@
 """One optimisation step, on one rank or on several."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -10,8 +12,16 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fastrec.training.adam import Adam
 from fastrec.training.runtime import Runtime
+from fastrec.training.transfer import to_device
 
 Loss = Callable[[Any, Any], Tensor]
+
+
+class Parts:
+    """A batch that is too large for memory. `build(samples)` makes each part in turn, and their gradients add up."""
+
+    def __init__(self, build: Callable[[np.ndarray], Any], jobs: Sequence[np.ndarray]) -> None:
+        self.build, self.jobs = build, jobs
 
 
 class Stepper:
@@ -35,22 +45,38 @@ class Stepper:
 
     def __call__(self, batch: Any, weight: float = 1.0) -> Tensor:
         """`weight` is this rank's number of samples over the ranks' average."""
-        with self.runtime.autocast():
-            loss = self._loss(self._replica, batch)
-        if weight != 1.0:
-            loss = loss * weight
-        loss.backward()
+        loss = self._backward_in_parts(batch, weight) if isinstance(batch, Parts) else self._backward(batch, weight)
         if self.runtime.ranks > 1:
             for table in self._tables:
                 table.grad = _average_sparse_gradient(table, self.runtime.ranks)
         self.optimizer.step()
-        return loss.detach()
+        return loss
 
     def synchronize_buffers(self) -> None:
         """Give every rank the first rank's running statistics, which are the ones that get saved."""
         if self.runtime.ranks > 1:
             for buffer in self.model.buffers():
                 dist.broadcast(buffer, src=0)
+
+    def _backward(self, batch: Any, weight: float) -> Tensor:
+        with self.runtime.autocast():
+            loss = self._loss(self._replica, batch)
+        if weight != 1.0:
+            loss = loss * weight
+        loss.backward()
+        return loss.detach()
+
+    def _backward_in_parts(self, parts: Parts, weight: float) -> Tensor:
+        samples, losses = sum(map(len, parts.jobs)), []
+        # Ranks may have different numbers of parts, so they exchange gradients only after their last.
+        unsynchronized = getattr(self._replica, "no_sync", nullcontext)
+        for number, job in enumerate(parts.jobs, start=1):
+            with unsynchronized() if number < len(parts.jobs) else nullcontext():
+                batch = to_device(parts.build(job), self.runtime.device)
+                losses.append(self._backward(batch, weight * len(job) / samples))
+            for table in self._tables:  # or the gradient would grow with every part
+                table.grad = None if table.grad is None else table.grad.coalesce()
+        return torch.stack(losses).sum()
 
     def _replicate(self) -> nn.Module:
         # NCCL cannot reduce sparse gradients. The wrapper leaves alone whatever is frozen while it is built.

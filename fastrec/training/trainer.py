@@ -40,7 +40,7 @@ class Task(Protocol):
         """Store what was fitted on the data, such as vocabularies."""
 
     def batch(self, samples: np.ndarray, seed: int) -> Any:
-        """Collate these samples as CPU tensors. Random draws depend only on `seed` and each sample's number."""
+        """Collate these samples as CPU tensors, or as `Parts`. Draws depend only on `seed` and a sample's number."""
 
     def loss(self, model: Any, batch: Any) -> Tensor:
         """The mean over the batch."""
@@ -58,11 +58,14 @@ class Settings:
     max_steps: int | None = None
     validate_every: int | None = None  # steps; there is always a validation at the end of an epoch and of the run
     checkpoint_every: int | None = None  # steps; there is always a checkpoint at a validation, and every two minutes
+    decay: float = 0.0  # the last share of the epochs' steps, over which the learning rate falls linearly to zero
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
-            if name != "seed" and value is not None and not 0 < value < math.inf:
+            if name not in ("seed", "decay") and value is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name.replace('_', ' ')} must be positive, not {value}")
+        if not 0 <= self.decay <= 1:
+            raise ValueError(f"decay must be from 0 to 1, not {self.decay}")
         if not 0 <= self.seed < 2**63:
             raise ValueError(f"seed must be from 0 to 2**63 - 1, not {self.seed}")
 
@@ -108,6 +111,7 @@ def _open_run(task: Task, out: PathLike, settings: Settings, runtime: Runtime) -
         "samples": task.samples,
         "total_batch_size": settings.batch_size * runtime.ranks,
         "learning_rate": settings.learning_rate,
+        "decay": settings.decay,
         "seed": settings.seed,
     }
     found = runtime.gather(Run.exists(out))  # also holds the first rank back until all have looked
@@ -145,8 +149,8 @@ class _Loop:
         self.task, self.run, self.settings, self.stepper, self.runtime = task, run, settings, stepper, stepper.runtime
         self.total_batch_size = settings.batch_size * self.runtime.ranks
         self.steps_per_epoch = math.ceil(task.samples / self.total_batch_size)
-        self.last_step = settings.epochs * self.steps_per_epoch
-        self.last_step = min(self.last_step, settings.max_steps or self.last_step)
+        self.planned_steps = settings.epochs * self.steps_per_epoch
+        self.last_step = min(self.planned_steps, settings.max_steps or self.planned_steps)
         self.progress = Progress(**(run.load_checkpoint(self.state()) or {}))
         self.saved_at = time.monotonic()
 
@@ -166,6 +170,7 @@ class _Loop:
         with progress_bar("Training", self.last_step, progress.step) as update:
             for batch, weight in batches:
                 self.seed_dropout()
+                self.stepper.optimizer.learning_rate = self.learning_rate()
                 losses.append(self.stepper(batch, weight))
                 progress.step += 1
                 update(advance=1)
@@ -195,6 +200,11 @@ class _Loop:
             # A rank with no sample must still join the exchange of gradients: it repeats the others', at weight 0.
             shard = samples[mine.start : mine.stop] if mine else samples
             yield Shard(shard, seed, len(mine) * self.runtime.ranks / len(samples))
+
+    def learning_rate(self) -> float:
+        """It ignores `max_steps`, so that a run which is stopped and resumed follows the same schedule."""
+        remaining, falling = self.planned_steps - self.progress.step, self.settings.decay * self.planned_steps
+        return self.settings.learning_rate * (remaining / falling if remaining < falling else 1)
 
     def seed_dropout(self) -> None:
         seed = derive_seed(self.settings.seed, DROPOUT, self.progress.step, self.runtime.rank)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from fastrec.training import Runtime, Settings, train
+from fastrec.training.step import Parts
 
 
 class ToyModel(nn.Module):
@@ -26,12 +27,12 @@ class ToyTask:
     name = "toy"
     monitor = None
 
-    def __init__(self, samples=33, dropout=0.0, die_at_batch=None):
+    def __init__(self, samples=33, dropout=0.0, die_at_batch=None, in_parts=False):
         rng = np.random.default_rng(0)
         self.samples, self.config = samples, {"dropout": dropout}
         self.ids = torch.from_numpy(rng.integers(0, 30, (samples, 3)))
         self.targets = self.ids.float().mean(1) / 10
-        self.seen, self.die_at_batch = [], die_at_batch
+        self.seen, self.die_at_batch, self.in_parts = [], die_at_batch, in_parts
 
     def build_model(self):
         return ToyModel(self.config["dropout"])
@@ -43,7 +44,13 @@ class ToyTask:
         self.seen.append(samples.tolist())
         if len(self.seen) == self.die_at_batch:
             self.die()
-        return self.ids[samples], self.targets[samples] + (seed % 7) / 100
+
+        def build(part):
+            return self.ids[part], self.targets[part] + (seed % 7) / 100
+
+        if self.in_parts:  # their number depends on the samples, so it differs between ranks
+            return Parts(build, np.array_split(samples, min(len(samples), 1 + samples[0] % 3)))
+        return build(samples)
 
     def die(self):
         raise KeyboardInterrupt
@@ -59,6 +66,7 @@ class ToyTask:
 if __name__ == "__main__":
     runtime = Runtime.start("cpu")
     for job in json.loads(sys.argv[1]):
-        task = ToyTask(dropout=job["dropout"], die_at_batch=job.get("die_at_batch") if runtime.rank == 1 else None)
+        die_at_batch = job.get("die_at_batch") if runtime.rank == 1 else None
+        task = ToyTask(dropout=job["dropout"], die_at_batch=die_at_batch, in_parts=job.get("in_parts", False))
         task.die = lambda: os.kill(os.getpid(), signal.SIGKILL)
         train(task, job["out"], Settings(**job["settings"]), runtime, resume=True)

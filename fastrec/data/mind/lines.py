@@ -14,11 +14,18 @@ MAX_LINE = 1 << 24  # characters
 
 
 @dataclass(frozen=True)
+class Column:
+    position: int  # in MIND's own file
+    names: tuple[str, ...]  # in a header, in lower case and with letters only
+    optional: bool = False
+
+
+@dataclass(frozen=True)
 class Layout:
     expected: str  # the columns, in words
     width: int  # columns in MIND's own file
     least: int  # columns that every row must have
-    wanted: tuple[tuple[int, str], ...]  # each wanted column's position, and a pattern for its names in a header
+    wanted: tuple[Column, ...]
 
 
 def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
@@ -44,9 +51,12 @@ def read_rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
     """Each row's line number and wanted fields. Quotes mean nothing: MIND's texts hold unbalanced ones."""
     rows: Iterator[tuple[int, list[str]]] = ((number, line.split("\t")) for number, line in numbered_lines(path))
     opening = list(islice(rows, HEADER_WITHIN))
-    positions, width, least = [position for position, _ in layout.wanted], layout.width, layout.least
-    for skipped, (_, fields) in enumerate(opening):
+    positions, width, least = [column.position for column in layout.wanted], layout.width, layout.least
+    for skipped, (number, fields) in enumerate(opening):
         if named := _positions_in_header(fields, layout):
+            for position, column in zip(named, layout.wanted, strict=True):
+                if position < 0 and not column.optional:
+                    raise ValueError(f"{path}, line {number}: the header has no column named {column.names[0]}")
             positions, width, least = named, len(fields), min(least, len(fields))
             # What stands above a header is a title, unless it has the shape of a row.
             above = [row for row in opening[:skipped] if sum(bool(field.strip()) for field in row[1]) >= least]
@@ -68,8 +78,7 @@ def _positions_in_header(fields: list[str], layout: Layout) -> list[int] | None:
     """Where each wanted column is (-1: nowhere), or None if this row is no header."""
     names = [re.sub(r"[\W_]", "", field).lower() for field in fields]
     positions = [
-        next((position for position, name in enumerate(names) if re.fullmatch(pattern, name)), -1)
-        for _, pattern in layout.wanted
+        next((position for position, name in enumerate(names) if name in column.names), -1) for column in layout.wanted
     ]
     if sum(position >= 0 for position in positions[1:]) < 2:
         return None

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fastrec.data.mind.lines import Layout, read_rows
+from fastrec.data.mind.lines import Column, Layout, read_rows
 from fastrec.data.mind.packed import Packed
 from fastrec.data.mind.split import HISTORY_LENGTH, Impressions, News
 from fastrec.files import PathLike
@@ -21,14 +21,23 @@ NEWS = Layout(
     "4 to 8: id, category, subcategory, title, and optionally abstract, URL and two lists of entities",
     width=8,
     least=4,
-    wanted=((0, "(news|article|n)?id"), (1, "category|vert"), (2, "subcategory|subvert"), (3, "title|headline"),
-            (4, "abstract|body|text")),
-)  # fmt: skip
+    wanted=(
+        Column(0, ("id", "newsid", "articleid", "nid")),
+        Column(1, ("category", "vert"), optional=True),
+        Column(2, ("subcategory", "subvert"), optional=True),
+        Column(3, ("title", "headline")),
+        Column(4, ("abstract", "body", "text"), optional=True),
+    ),
+)
 BEHAVIORS = Layout(
     "5: impression id, user, time, history, candidates",
     width=5,
     least=5,
-    wanted=((0, "(impression)?id"), (3, "(click|user)?history|clickednews"), (4, "impressions?|candidates")),
+    wanted=(
+        Column(0, ("id", "impressionid")),
+        Column(3, ("history", "clickhistory", "userhistory", "clickednews")),
+        Column(4, ("impressions", "impression", "candidates")),
+    ),
 )
 
 
