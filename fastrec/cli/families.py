@@ -23,5 +23,6 @@ def dispatch(action: str, folder: Path, device: str, dtype: str, **options: Any)
     function = getattr(import_module(FAMILIES[run.model]), action)
     given = {name: value for name, value in options.items() if value is not None}
     for name in sorted(given.keys() - inspect.signature(function).parameters.keys()):
-        raise ValueError(f"--{name.replace('_', '-')} does not apply to a {run.model} run")
+        option = "an option for a log's columns" if name == "columns" else f"--{name.replace('_', '-')}"
+        raise ValueError(f"{option} does not apply to a {run.model} run")
     return function(run, runtime=Runtime.start(device, dtype), **given)

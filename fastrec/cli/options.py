@@ -18,3 +18,4 @@ Seed = Annotated[int, Option(help="Decides initial weights, sample order, negati
 Resume = Annotated[bool, Option("--resume", help="Continue the run in --out. Repeat its data and options.")]
 ValidateEvery = Annotated[int | None, Option(metavar="STEPS", help="Validate this often, and after each epoch.")]
 CheckpointEvery = Annotated[int | None, Option(metavar="STEPS", help="Save this often, and every two minutes.")]
+Decay = Annotated[float, Option(help="The last share of the steps, over which the learning rate falls to zero.")]

@@ -17,6 +17,7 @@ def train_naml(
     max_steps: options.MaxSteps = None,
     batch_size: options.BatchSize = 32,
     learning_rate: options.LearningRate = 2e-4,
+    decay: options.Decay = 0.0,
     seed: options.Seed = 0,
     resume: options.Resume = False,
     validate_every: options.ValidateEvery = None,
@@ -42,7 +43,7 @@ def train_naml(
     from fastrec.progress import say
     from fastrec.training import Runtime, Settings, naml
 
-    settings = Settings(epochs, batch_size, learning_rate, seed, max_steps, validate_every, checkpoint_every)
+    settings = Settings(epochs, batch_size, learning_rate, seed, max_steps, validate_every, checkpoint_every, decay)
     model_options = naml.NamlOptions(
         dim=dim,
         filters=filters,

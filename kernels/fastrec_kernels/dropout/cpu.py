@@ -1,7 +1,6 @@
 """Dropout in Numba."""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastrec_kernels.conv.cpu_dropout import Draw, drop
