@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from fastrec.benchmarks.case import Contender, Outputs, Setup
 from fastrec.benchmarks.results import COMPILED, FASTREC, REFERENCE
-from fastrec.nn import TextEncoder
 from fastrec_kernels.backends import backend
 
 
@@ -42,9 +41,12 @@ def evaluating(module: nn.Module) -> Iterator[None]:
 @contextmanager
 def without_dropout(model: nn.Module) -> Iterator[None]:
     """Set every rate to zero. Eval mode would also change which code runs."""
-    rates: list[tuple[nn.Module, str, float]] = []
-    rates += [(part, "p", part.p) for part in model.modules() if isinstance(part, nn.Dropout)]
-    rates += [(part, "dropout", part.dropout) for part in model.modules() if isinstance(part, TextEncoder)]
+    rates = [
+        (part, name, rate)
+        for part in model.modules()
+        for name, rate in vars(part).items()
+        if isinstance(rate, float) and (name.endswith("dropout") or (name == "p" and isinstance(part, nn.Dropout)))
+    ]
     for part, name, _ in rates:
         setattr(part, name, 0.0)
     try:
@@ -77,7 +79,7 @@ def layer_contenders(
         tensor.requires_grad_(training)
     d_output = setup.randn(*output_shape).to(setup.dtype) if training else None
 
-    def contender(name: str, role: str, module: nn.Module, forward: Callable[..., Tensor]) -> Contender:
+    def contender(name: str, role: str, module: nn.Module, forward: Callable[..., Any]) -> Contender:
         module.to(setup.device, setup.storage).train(training)
         sources: dict[str, Tensor] = floats | dict(module.named_parameters()) if training else {}
         names, tensors = [f"d_{source}" for source in sources], list(sources.values())
@@ -86,6 +88,7 @@ def layer_contenders(
             with backend_of(role), torch.set_grad_enabled(training):
                 with setup.autocast():
                     output = forward(*arguments)
+                output = output[0] if isinstance(output, tuple) else output
                 gradients = torch.autograd.grad(output, tensors, d_output) if training else ()
             return {"output": output.detach(), **dict(zip(names, gradients, strict=True))}
 

@@ -33,8 +33,8 @@ def reshape(cases: Sequence[Case], settings: Sequence[str], tiny: bool = False) 
     """Apply settings such as "batch=256" and "hidden=64,32" to every case that has such a size."""
     changes = {}
     known = {name for case in cases for name in case.shape}
-    for setting in settings:
-        name, equals, text = (part.strip().lower() for part in setting.partition("="))
+    for setting in " ".join(settings).split():
+        name, equals, text = (part.lower() for part in setting.partition("="))
         if not equals or name not in known:
             raise ValueError(f"--shape takes NAME=VALUE with one of {', '.join(sorted(known))}; got {setting!r}")
         changes[name] = text

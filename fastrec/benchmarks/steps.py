@@ -21,6 +21,12 @@ BATCHES = 4  # every contender goes round the same ones
 LEARNING_RATE = 2e-4
 
 
+def runtime_of(setup: Setup) -> Runtime:
+    if setup.dtype == torch.float16:
+        raise ValueError("the models run in fp32 or bf16, not in fp16")
+    return Runtime(setup.device, setup.dtype)
+
+
 def draw_jobs(count: int, batch: int, seed: int) -> list[np.ndarray]:
     """The sample numbers of each batch."""
     rng = np.random.default_rng(seed)
@@ -39,13 +45,9 @@ class Steps:
     jobs: Sequence[np.ndarray]
     loss: Callable[[Tensor, Any], Tensor]  # of a model's scores and their batch
 
-    def __post_init__(self) -> None:
-        if self.setup.dtype == torch.float16:
-            raise ValueError("the models train in fp32 or bf16, not in fp16")
-
     @property
     def runtime(self) -> Runtime:
-        return Runtime(self.setup.device, self.setup.dtype)
+        return runtime_of(self.setup)
 
     def fastrec(self, model: nn.Module, build: Callable[[np.ndarray], Any], role: str = FASTREC) -> Contender:
         """The trainer's own step. `role` may be REFERENCE."""

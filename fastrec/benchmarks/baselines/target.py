@@ -1,5 +1,6 @@
 """DIN's attention on padded input: as click-prediction libraries write it, and with its first layer folded."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -64,3 +65,32 @@ class FoldedTargetAttention(PaddedTargetAttention):
         weight = torch.addcmul(for_key - for_difference, for_product, queries[:, :, None])  # [B, C, H, D]
         hidden = torch.baddbmm(constant.flatten(1)[:, None], keys, weight.flatten(1, 2).transpose(1, 2))
         return hidden.unflatten(2, constant.shape[1:])
+
+
+class PaddedPartitionedAttention(PaddedTargetAttention):
+    """Scores each pair once, then masks the scores for each partition. Returns the pools and their log-sum-exp."""
+
+    def __init__(self, layer: PartitionedAttention) -> None:
+        super().__init__(layer)
+        self.partitions = layer.partitions
+
+    def forward(  # type: ignore[override]
+        self, queries: Tensor, keys: Tensor, partition: Tensor, mask: Tensor, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """queries [B, C, D], partition [B, L, A], bias [B, C, L] -> pooled [B, C, P, D], log-sum-exp [B, C, P]"""
+        scores = self.scores(queries, keys)
+        scores = (scores if bias is None else scores + bias)[:, :, None]
+        ids = torch.arange(self.partitions, device=keys.device)[:, None]
+        member = reduce(torch.logical_or, (axis[:, None] == ids for axis in partition.unbind(2))) & mask[:, None]
+        member, empty = member[:, None], ~member.any(2)[:, None]  # [B, 1, P, L] and [B, 1, P]
+        if self.softmax:
+            masked = torch.where(member, scores, torch.finfo(scores.dtype).min)
+            weights, lse = masked.softmax(3), masked.logsumexp(3)
+        else:
+            weights, lse = scores * member, member.sum(3).log().expand(-1, queries.shape[1], -1)
+        pooled = torch.bmm(weights.flatten(1, 2), keys).unflatten(1, weights.shape[1:3])
+        return pooled.masked_fill(empty[..., None], 0), lse.masked_fill(empty, -torch.inf)
+
+
+class FoldedPartitionedAttention(PaddedPartitionedAttention, FoldedTargetAttention):  # type: ignore[misc]
+    """The partitions of the one, and the first layer of the other."""

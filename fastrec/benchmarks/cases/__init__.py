@@ -11,6 +11,8 @@ MODULES = [
     "text",
     "target",
     "naml",
+    "dinmp",
+    "aggregate",
     "peers",
 ]
 
