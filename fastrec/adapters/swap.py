@@ -39,7 +39,8 @@ def argument_names(stock: type[nn.Module], adapter: Adapter) -> dict[str, str]:
 
 def is_hooked(part: nn.Module) -> bool:
     """Whether something waits for this module to be called, which a fused kernel never does."""
-    return bool(part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks)
+    hooks = part._forward_hooks or part._forward_pre_hooks or part._backward_hooks or part._backward_pre_hooks
+    return bool(hooks) or "forward" in part.__dict__
 
 
 def _listed(parameters: list[inspect.Parameter]) -> str:
