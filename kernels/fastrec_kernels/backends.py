@@ -15,7 +15,7 @@ BACKENDS = ("auto", "reference", "numba", "triton")
 KERNEL_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 _HAS_TRITON = find_spec("triton") is not None
-_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+triton_takes_cpu_tensors = os.environ.get("TRITON_INTERPRET") == "1"
 _DEFAULT = os.environ.get("FASTREC_BACKEND") or "auto"
 _logged: set[str] = set()
 
@@ -80,7 +80,7 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
         raise ValueError(f"the numba backend needs tensors on the CPU, got {device}")
     if name == "triton" and not _HAS_TRITON:
         raise ValueError("the triton backend needs the triton package, which is not installed")
-    if name == "triton" and device.type == "cpu" and not _INTERPRETED:
+    if name == "triton" and device.type == "cpu" and not triton_takes_cpu_tensors:
         raise ValueError("the triton backend needs tensors on a GPU, or TRITON_INTERPRET=1 set before Python starts")
     if name != "auto":
         return name
