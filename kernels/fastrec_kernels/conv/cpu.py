@@ -1,17 +1,27 @@
-"""TextCNN on the CPU: the table of neighbours and the maximum over time, beside the convolution's two passes."""
+"""TextCNN on the CPU: the choice of the convolution's form, the table of neighbours and the maximum over time."""
+
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fastrec_kernels.conv.cpu_backward import conv_backward
-from fastrec_kernels.conv.cpu_forward import conv
+from fastrec_kernels.conv import cpu_backward, cpu_few_rows, cpu_forward
 from fastrec_kernels.cpu.jit import jit, parallel, share_segments, task_count
+from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, NO_MASK, array_or, source_of
 
-__all__ = ["conv", "conv_backward", "max_over_time", "neighbours"]
-
 Array = np.ndarray
+
+
+def conv(rows: Rows, neighbours: Tensor, weight: Tensor, *rest: Any) -> None:
+    form = cpu_few_rows if cpu_few_rows.suits(rows, weight) else cpu_forward
+    form.conv(rows, neighbours, weight, *rest)
+
+
+def conv_backward(rows: Rows, neighbours: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
+    form = cpu_few_rows if cpu_few_rows.suits(rows, weight) else cpu_backward
+    return form.conv_backward(rows, neighbours, weight, *rest)
 
 
 @jit

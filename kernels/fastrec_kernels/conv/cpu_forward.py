@@ -1,8 +1,8 @@
 """The convolution's forward pass on the CPU.
 
-An output row is the bias plus one product for each tap: a neighbouring row times that tap's filters. The products of
-a word that occurs more than once are computed beforehand, into the word table. The others are computed block by
-block, into rows of the same table that each task reuses.
+An output row is the bias plus one product for each tap: a neighbouring row times that tap's filters. The direct form
+lays each window's rows side by side and multiplies once. In the word-table form the products of a word that occurs more
+than once are computed beforehand; the others are computed block by block, into rows of the table that each task reuses.
 """
 
 import numpy as np
@@ -12,14 +12,17 @@ from fastrec_kernels.conv.cpu_dropout import Draw, draws, drop
 from fastrec_kernels.conv.dropout import Dropout
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
-from fastrec_kernels.cpu.matmul import BLOCK, gather_rows, matmul, pack_taps, padded, product_nanoseconds, scratch
-from fastrec_kernels.cpu.vector import load, load_whole, maximum, store
+from fastrec_kernels.cpu.matmul import BLOCK, gather_rows, matmul, padded, product_nanoseconds
+from fastrec_kernels.cpu.panels import pack_taps
+from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, splat, store, store_whole
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_INDEX, array_or, floats, group, source_of
+from fastrec_kernels.rows.cpu import NO_INDEX, Groups, array_or, floats, group, source_of
 
 Array = np.ndarray
 
 MAX_BLOCK = 1024  # output rows at a time, where most products come from the word table
+MIN_TABLE_WEIGHT = 2048  # elements. With fewer, a product costs less than looking it up
+MAX_DISTINCT_SHARE = 0.9
 
 
 @helper
@@ -28,36 +31,76 @@ def first_column(neighbours: Array, window: int) -> int:
     return neighbours.shape[1] // 2 - (window - 1) // 2
 
 
-def shares_words(rows: Rows, dropout: Dropout) -> bool:
-    """Whether several rows can be the same vector."""
-    return rows.index is not None and not rows.masked and not dropout.before
+def repeated_words(rows: Rows, weight: Tensor, dropout: Dropout) -> Groups | None:
+    """The rows grouped by word, or None where the word table would be wrong or would save too little."""
+    if rows.index is None or rows.masked or dropout.before or weight.numel() < MIN_TABLE_WEIGHT:
+        return None
+    groups = group(rows.index.numpy(), rows.values.shape[0])
+    return groups if len(groups.sources) < MAX_DISTINCT_SHARE * rows.size else None
+
+
+@helper
+def activate(z: Array, start: int, after: Draw, out: Array, out_index: Array) -> None:
+    """ReLU and dropout of the output rows from `start` on."""
+    for i in range(len(z)):
+        place = source_of(out_index, start + i)
+        for j in range(0, out.shape[1], LANES):
+            store(out, (place, j), drop(maximum(load(z, (i, j)), 0), after, start + i, j))
 
 
 @jit
-def _fill_table(
-    task: int, tasks: int, values: Array, words: Array, weight: Array, gathered: Array, table: Array
+def _convolve_rows(
+    task: int,
+    tasks: int,
+    values: Array,
+    index: Array,
+    neighbours: Array,
+    window: int,
+    weight: Array,
+    bias: Array,
+    before: Draw,
+    after: Draw,
+    out: Array,
+    out_index: Array,
 ) -> None:
-    first, last = share(len(words), task, tasks)
+    first, last = share(len(neighbours), task, tasks)
+    dim, column, most = values.shape[1], first_column(neighbours, window), min(BLOCK, last - first)
+    windows, sums = buffer(most, padded(window * dim + LANES)), buffer(most, len(bias))
     for start in range(first, last, BLOCK):
-        x = gather_rows(values, words, start, min(start + BLOCK, last), gathered[task])
+        count = min(BLOCK, last - start)
+        for i in range(count):
+            for tap in range(window):  # each writes over what the one before it spilled
+                other = neighbours[start + i, column + tap]
+                source = source_of(index, max(other, 0))
+                for j in range(0, dim, LANES):
+                    x = drop(load(values, (source, j)), before, other, j) if other >= 0 else splat(0)
+                    store_whole(windows, (i, tap * dim + j), x)
+        z = sums[:count] if len(out_index) else out[start : start + count]
+        matmul(windows[:count, : window * dim], weight, z, bias)
+        activate(z, start, after, out, out_index)
+
+
+@jit
+def _fill_table(task: int, tasks: int, values: Array, words: Array, weight: Array, table: Array) -> None:
+    first, last = share(len(words), task, tasks)
+    gathered = buffer(BLOCK, values.shape[1])
+    for start in range(first, last, BLOCK):
+        x = gather_rows(values, words, start, min(start + BLOCK, last), gathered)
         for tap in range(len(weight)):
             matmul(x, weight[tap], table[start : start + len(x), tap], None)
 
 
 @helper
-def _block_end(entries: Array, start: int, last: int, window: int) -> int:
-    """The end of a block in which each tap has at most BLOCK products to compute."""
-    if len(entries) == 0 or window > BLOCK // 2:
-        return min(start + BLOCK, last)
-    stop, fresh = start, window // 2  # a tap reaches this many rows outside the block
-    while stop < min(start + MAX_BLOCK, last) and fresh < BLOCK:
-        fresh += entries[stop] < 0
+def _block_end(entries: Array, start: int, last: int) -> int:
+    stop, single = start, 0
+    while stop < min(start + MAX_BLOCK, last) and single < BLOCK:
+        single += entries[stop] < 0
         stop += 1
     return stop
 
 
 @jit
-def _convolve(
+def _convolve_words(
     task: int,
     tasks: int,
     values: Array,
@@ -66,73 +109,52 @@ def _convolve(
     entries: Array,
     weight: Array,
     bias: Array,
-    before: Draw,
     after: Draw,
-    gathered: Array,
     table: Array,
     out: Array,
-    out_index: Array,
 ) -> None:
-    """`entries` [N] is each row's place in the word table, or -1; it is empty where no word repeats."""
-    window, x = len(weight), gathered[task]
-    own, zeros = len(table) - 1 - (task + 1) * len(x), len(table) - 1
+    """`entries` [N] is each row's place in the word table, or -1. After the words come each task's rows, then zeros."""
+    window, zeros = len(weight), len(table) - 1
+    own, x = zeros - (task + 1) * (BLOCK + window), buffer(BLOCK + window, values.shape[1])
     terms = np.empty((MAX_BLOCK, window), np.int64)
     start, last = share(len(neighbours), task, tasks)
     while start < last:
-        stop = _block_end(entries, start, last, window)
+        stop = _block_end(entries, start, last)
         for tap in range(window):
             count, column = 0, first_column(neighbours, window) + tap
             for row in range(start, stop):
                 other = neighbours[row, column]
-                if other < 0:
-                    terms[row - start, tap] = zeros
-                elif len(entries) and entries[other] >= 0:
-                    terms[row - start, tap] = entries[other]
-                else:
-                    terms[row - start, tap], source = own + count, source_of(index, other)
+                entry = entries[other] if other >= 0 else zeros
+                if entry < 0:
                     for j in range(0, x.shape[1], LANES):
-                        store(x, (count, j), drop(load(values, (source, j)), before, other, j))
+                        store(x, (count, j), load(values, (index[other], j)))
+                    entry = own + count
                     count += 1
+                terms[row - start, tap] = entry
             matmul(x[:count], weight[tap], table[own : own + count, tap], None)
         for row in range(start, stop):
-            place = source_of(out_index, row)
             for j in range(0, len(bias), LANES):
                 z = load(bias, j)
                 for tap in range(window):
                     z += load_whole(table, (terms[row - start, tap], tap, j))
-                store(out, (place, j), drop(maximum(z, 0), after, row, j))
+                store(out, (row, j), drop(maximum(z, 0), after, row, j))
         start = stop
-
-
-def _repeated_words(rows: Rows) -> tuple[Array, Array]:
-    """The rows of `values` that are used more than once, and each row's place among them or -1."""
-    groups = group(array_or(rows.index, NO_INDEX), rows.values.shape[0])
-    repeats = groups.offsets[1:] - groups.offsets[:-1] > 1
-    return groups.sources[repeats], (repeats.cumsum() * repeats - 1)[groups.of_row]
 
 
 def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: Dropout, out: Rows) -> None:
     size, (filters, dim, window) = rows.size, weight.shape
-    words, entries = _repeated_words(rows) if shares_words(rows, dropout) else (NO_INDEX, NO_INDEX)
-    tasks = task_count(product_nanoseconds(size, dim, filters) * window)
-    values, packed, gathered = rows.values.numpy(), pack_taps(weight.numpy()), scratch(tasks, min(BLOCK, size), dim)
-    table = floats(len(words) + tasks * gathered.shape[1] + 1, window, padded(filters)).numpy()
+    tasks = task_count(product_nanoseconds(size, window * dim, filters))
+    values, index, (before, after) = rows.values.numpy(), array_or(rows.index, NO_INDEX), draws(dropout)
+    source = values, index, neighbours.numpy()
+    groups = repeated_words(rows, weight, dropout)
+    packed = pack_taps(weight.numpy(), stacked=groups is None)
+    if groups is None:
+        target = out.values.numpy(), array_or(out.index, NO_INDEX)
+        parallel(_convolve_rows, tasks, *source, window, packed, bias.numpy(), before, after, *target)
+        return
+    repeats = groups.offsets[1:] - groups.offsets[:-1] > 1
+    words, entries = groups.sources[repeats], (repeats.cumsum() * repeats - 1)[groups.of_row]
+    table = floats(len(words) + tasks * (BLOCK + window) + 1, window, padded(filters)).numpy()
     table[-1] = 0
-    if len(words):
-        table_tasks = min(tasks, task_count(product_nanoseconds(len(words), dim, filters) * window))
-        parallel(_fill_table, table_tasks, values, words, packed, gathered, table)
-    parallel(
-        _convolve,
-        tasks,
-        values,
-        array_or(rows.index, NO_INDEX),
-        neighbours.numpy(),
-        entries if len(words) else NO_INDEX,
-        packed,
-        bias.numpy(),
-        *draws(dropout),
-        gathered,
-        table,
-        out.values.numpy(),
-        array_or(out.index, NO_INDEX),
-    )
+    parallel(_fill_table, tasks, values, words, packed, table)
+    parallel(_convolve_words, tasks, *source, entries, packed, bias.numpy(), after, table, out.values.numpy())

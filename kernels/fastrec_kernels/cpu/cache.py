@@ -61,13 +61,16 @@ def _module_stamp(name: str) -> str:
     return _digest((Path(str(module.__file__)).read_bytes(), constants))
 
 
-@functools.cache
-def _announce(operation: str, remark: str) -> None:
-    print(f"fastrec: compiling the CPU kernels of {operation} ({remark})", file=sys.stderr, flush=True)
+_announced: set[str] = set()
 
 
-def _operation(function: Callable[..., Any]) -> str:
-    return function.__module__.removeprefix("fastrec_kernels.").removeprefix("cpu.").partition(".")[0]
+def _announce(function: Callable[..., Any], remark: str) -> None:
+    """One line for each operation. What the operations share gets one only if it comes first."""
+    operation = function.__module__.removeprefix("fastrec_kernels.").removeprefix("fastrec.").partition(".")[0]
+    if operation not in _announced:
+        _announced.update((operation, "cpu", "rows"))
+        subject = "CPU kernels" if operation in ("cpu", "rows") else f"the CPU kernels of {operation}"
+        print(f"fastrec: compiling {subject} ({remark})", file=sys.stderr, flush=True)
 
 
 class _Entries:
@@ -109,7 +112,7 @@ class _DiskCache(caching.FunctionCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         build = super().load_overload(signature, context)
         if build is None:
-            _announce(_operation(self._py_func), "first use only")
+            _announce(self._py_func, "first use only")
         return build
 
     def save_overload(self, signature: Any, build: Any) -> None:
@@ -119,10 +122,10 @@ class _DiskCache(caching.FunctionCache):
 
 class _NoCache(caching.NullCache):
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.operation = _operation(function)
+        self.function = function
 
     def load_overload(self, signature: Any, context: Any) -> None:
-        _announce(self.operation, "set NUMBA_CACHE_DIR to a writable folder to keep them")
+        _announce(self.function, "set NUMBA_CACHE_DIR to a writable folder to keep them")
 
 
 def disk_cache(function: Callable[..., Any]) -> Any:

@@ -1,11 +1,12 @@
-"""Matrix products of any size inside a kernel, on one thread, and the buffers that they work on."""
+"""Matrix products of any size inside a kernel, on one thread."""
 
 import numpy as np
+from numba.extending import register_jitable
 
 from fastrec_kernels.cpu.host import LANES
-from fastrec_kernels.cpu.jit import helper, jit, routine
-from fastrec_kernels.cpu.tile import MAX_VECTORS, multiply_panel, transpose_square
-from fastrec_kernels.cpu.vector import load, load_whole, store, store_whole
+from fastrec_kernels.cpu.jit import helper, routine
+from fastrec_kernels.cpu.tile import MAX_VECTORS, multiply_panel
+from fastrec_kernels.cpu.vector import load, store
 
 DEPTH_BLOCK = 512  # keeps a panel of B in the second-level cache
 BLOCK = 120  # rows to multiply at a time: whole tiles of every height, and few enough to stay in the cache
@@ -17,45 +18,37 @@ def product_nanoseconds(rows: int, depth: int, columns: int) -> float:
     return rows * (depth * columns / (8 * LANES) + (depth + columns) / 8 + 8)
 
 
+@register_jitable
 def padded(width: int) -> int:
     """`width`, rounded up to whole vectors."""
     return -(-width // LANES) * LANES
 
 
+@helper
 def row_step(width: int) -> int:
     """A width for a scratch `b`: an odd number of cache lines, so that its rows spread over all the cache's sets."""
     return (-(-width // LINE) | 1) * LINE
 
 
-def scratch(*shape: int) -> np.ndarray:
-    """Uninitialised float32 that starts on a cache line. A vector that straddles two lines costs two loads."""
-    size = 1
-    for extent in shape:
-        size *= extent
-    raw = np.empty(size + LINE, np.float32)
-    skip = -raw.__array_interface__["data"][0] // 4 % LINE
-    return raw[skip : skip + size].reshape(shape)
-
-
 @helper
-def _panel_count(columns: int) -> int:
+def panel_count(columns: int) -> int:
     return (columns + MAX_VECTORS * LANES - 1) // (MAX_VECTORS * LANES)
 
 
 @helper
-def _panel_edge(columns: int, panel: int) -> int:
+def panel_edge(columns: int, panel: int) -> int:
     """Panels are of nearly equal width, because a narrow one would leave most registers idle."""
-    return (columns + LANES - 1) // LANES * panel // _panel_count(columns) * LANES
+    return (columns + LANES - 1) // LANES * panel // panel_count(columns) * LANES
 
 
 @routine
-def _multiply(a: tuple, b: tuple, c: tuple, start: tuple, rows: int, depth: int, columns: int) -> None:
+def multiply(a: tuple, b: tuple, c: tuple, start: tuple, rows: int, depth: int, columns: int) -> None:
     """The operands are an address and byte steps. A step of 0 for `b` means that it is packed."""
     blocks = max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
     for block in range(blocks):
         low, high = depth * block // blocks, depth * (block + 1) // blocks
-        for panel in range(_panel_count(columns)):
-            left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
+        for panel in range(panel_count(columns)):
+            left, right = panel_edge(columns, panel), panel_edge(columns, panel + 1)
             b_step = b[1] if b[1] else 4 * (right - left)
             b_at = b[0] + 4 * left * (1 if b[1] else depth) + low * b_step
             start_at = start[0] + 4 * left if start[0] else 0
@@ -76,64 +69,18 @@ def _rows_of(array: np.ndarray | None) -> tuple[int, int]:
 def matmul(a: np.ndarray, b: np.ndarray, c: np.ndarray, start: np.ndarray | None) -> None:
     """`c[M, N] = start + a[M, K] @ b`, where `start` is None, a bias [N], or [M, N] (`c` itself, to accumulate).
 
-    `a` may have any strides, so `a.T` gives a weight's gradient. `b` is either what `pack` made of a [K, N] matrix,
-    or has K rows of at least `padded(N)` floats.
+    `a` may have any strides, so `a.T` gives a weight's gradient. `b` is either what `panels.pack` made of a [K, N]
+    matrix, or has K rows of at least `padded(N)` floats.
     """
     a_steps = np.intp(a.ctypes.data), a.strides[0], a.strides[1]
-    _multiply(a_steps, _rows_of(b), _rows_of(c), _rows_of(start), c.shape[0], a.shape[1], c.shape[1])
+    multiply(a_steps, _rows_of(b), _rows_of(c), _rows_of(start), c.shape[0], a.shape[1], c.shape[1])
 
 
-@jit
-def _pack(matrix: np.ndarray, packed: np.ndarray) -> None:
-    depth, columns = matrix.shape
-    for panel in range(_panel_count(columns)):
-        left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
-        for k in range(depth):
-            for j in range(left, right, LANES):
-                store_whole(packed, left * depth + k * (right - left) + j - left, load(matrix, (k, j)))
-
-
-@jit
-def _pack_transposed(weight: np.ndarray, taps: int, packed: np.ndarray) -> None:
-    columns, depth = weight.shape[0], weight.shape[1] // taps
-    square = np.empty((LANES, LANES), np.float32)
-    for panel in range(_panel_count(columns)):
-        left, right = _panel_edge(columns, panel), _panel_edge(columns, panel + 1)
-        for j in range(left, right, LANES):
-            tap, at = 0, left * depth + j - left
-            for k in range(0, depth * taps, LANES):
-                transpose_square(weight, j, k, square)
-                for i in range(min(LANES, depth * taps - k)):
-                    store_whole(packed, (tap, at), load_whole(square, (i, 0)))
-                    tap, at = (tap + 1, at) if tap + 1 < taps else (0, at + right - left)
-
-
-def pack(matrix: np.ndarray) -> np.ndarray:
-    """Lay out `matrix[K, N]` (often `weight.T`) in the order in which `matmul` reads its `b`. Called from Python."""
-    if not matrix.flags.c_contiguous:
-        return pack_taps(np.ascontiguousarray(matrix.T)[:, :, None])[0]
-    packed = scratch(matrix.shape[0] * padded(matrix.shape[1]))
-    _pack(matrix, packed)
-    return packed
-
-
-def pack_taps(weight: np.ndarray) -> np.ndarray:
-    """`pack(weight[:, :, tap].T)` for each tap of a contiguous `weight[N, K, taps]`."""
-    columns, depth, taps = weight.shape
-    packed = scratch(taps, depth * padded(columns))
-    _pack_transposed(weight.reshape(columns, depth * taps), taps, packed)
-    return packed
-
-
-@jit
-def transpose(source: np.ndarray, target: np.ndarray) -> None:
-    """`target[:] = source.T`, several times faster than NumPy or PyTorch copy it."""
-    square = np.empty((LANES, LANES), np.float32)
-    for j in range(0, source.shape[1], LANES):
-        for i in range(0, source.shape[0], LANES):
-            transpose_square(source, i, j, square)
-            for k in range(min(LANES, source.shape[1] - j)):
-                store(target, (j + k, i), load_whole(square, (k, 0)))
+@helper
+def accumulate(a: np.ndarray, b: np.ndarray, c: np.ndarray, begun: bool) -> None:
+    """`c += a @ b`. Until the sum has `begun`, what `c` holds is ignored, so it need not be cleared."""
+    a_steps, start = (np.intp(a.ctypes.data), a.strides[0], a.strides[1]), _rows_of(c) if begun else (0, 0)
+    multiply(a_steps, _rows_of(b), _rows_of(c), start, c.shape[0], a.shape[1], c.shape[1])
 
 
 @helper

@@ -1,4 +1,4 @@
-"""Runs the tasks of a kernel on PyTorch's own threads.
+"""The threads that kernels run on: PyTorch's own OpenMP team where there is one.
 
 Numba's threading layers are never started: they reset torch's thread count, and kill forked workers or concurrent
 callers. A second pool would also lose its cores to torch's, whose threads spin for a while after each operation.
@@ -9,15 +9,12 @@ import functools
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 import numba
 
-MIN_TASK_NANOSECONDS = 40_000  # a shorter task costs more to hand to another thread than to do
+MIN_TASK_NANOSECONDS = 10_000  # a shorter task costs more to hand to another thread than to do
 
-_Worker = ctypes.CFUNCTYPE(None, ctypes.py_object)
 _forked = multiprocessing.parent_process() is not None and multiprocessing.get_start_method(True) in ("fork", None)
 
 
@@ -40,54 +37,26 @@ def thread_count() -> int:
 
 def task_count(nanoseconds: float) -> int:
     """How many tasks to make of a job that would take one core about this long: at least 1, at most one a thread."""
-    worthwhile = int(nanoseconds // MIN_TASK_NANOSECONDS)
-    return min(worthwhile, thread_count()) if worthwhile > 1 else 1
+    if nanoseconds < 2 * MIN_TASK_NANOSECONDS:
+        return 1
+    shortest = MIN_TASK_NANOSECONDS if team_entry() else 10 * MIN_TASK_NANOSECONDS  # Python's threads are slow to wake
+    return max(1, min(int(nanoseconds // shortest), thread_count()))
 
 
-def parallel(kernel: Callable[..., None], tasks: int, *args: Any) -> None:
-    """Call `kernel(task, tasks, *args)` for each task, and wait. One task runs directly on the calling thread."""
-    if tasks == 1:
-        kernel(0, 1, *args)
-        return
-    pending = iter(range(tasks))
-    errors: list[BaseException] = []
-
-    def work() -> None:
-        try:
-            for task in pending:
-                kernel(task, tasks, *args)
-        except BaseException as error:  # an exception cannot cross the OpenMP runtime
-            errors.append(error)
-
-    threads = thread_count()
-    if threads == 1:
-        work()
-    elif "torch" in sys.modules and (start_team := _openmp_entry()):
-        # Always the whole team: OpenMP ends the threads that a smaller one leaves out, and torch would restart them.
-        start_team(_call, work, threads, 0)
-    else:
-        for future in [_own_pool().submit(work) for _ in range(min(threads, tasks))]:
-            future.result()
-    if errors:
-        raise errors[0]
-
-
-@_Worker
-def _call(work: Callable[[], None]) -> None:
-    work()
+def team_entry() -> int:
+    """The address of what `#pragma omp parallel` calls in torch's OpenMP runtime, or 0 if there is none."""
+    return _find_team_entry() if "torch" in sys.modules else 0
 
 
 @functools.cache
-def _openmp_entry() -> Any:
-    """What `#pragma omp parallel` calls in the runtime that torch is linked to, or None if it has no such entry."""
+def _find_team_entry() -> int:
     try:
         entry = ctypes.CDLL(sys.modules["torch"]._C.__file__).GOMP_parallel
     except (AttributeError, OSError):
-        return None
-    entry.argtypes, entry.restype = [_Worker, ctypes.py_object, ctypes.c_uint, ctypes.c_uint], None
-    return entry
+        return 0
+    return ctypes.cast(entry, ctypes.c_void_p).value or 0
 
 
 @functools.cache
-def _own_pool() -> ThreadPoolExecutor:
+def own_pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="fastrec")

@@ -13,6 +13,7 @@ from typing import Any
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.np.arrayobj import populate_array
 
 from fastrec_kernels.cpu import emit
 from fastrec_kernels.cpu.host import LANES
@@ -181,6 +182,21 @@ def _storer(clipped: bool) -> Any:
 load, store = _loader(clipped=True), _storer(clipped=True)
 # These leave that check out, for arrays whose width is a multiple of LANES.
 load_whole, store_whole = _loader(clipped=False), _storer(clipped=False)
+
+
+@intrinsic
+def buffer(_: Any, rows: Any, width: Any) -> Any:
+    """Uninitialised float32 [rows, width] that starts on a cache line. A vector across two lines costs two loads."""
+    kind = types.Array(types.float32, 2, "C")
+
+    def generate(context: Any, builder: Any, signature: Any, shape: Any) -> Any:
+        strides = [builder.mul(shape[1], emit.SIZE(4)), emit.SIZE(4)]
+        memory = context.nrt.meminfo_alloc_aligned(builder, builder.mul(shape[0], strides[0]), 64)
+        data = builder.bitcast(context.nrt.meminfo_data(builder, memory), emit.FLOAT.as_pointer())
+        array = context.make_array(kind)(context, builder)
+        return populate_array(array, data, list(shape), strides, strides[1], memory)._getvalue()
+
+    return kind(types.intp, types.intp), generate
 
 
 @intrinsic

@@ -11,6 +11,8 @@ from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_
 from fastrec_kernels.cpu.vector import load, store
 
 NO_INDEX, NO_MASK, NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.bool_), np.empty(0, np.float32)
+NO_ROWS = np.empty((0, 0), np.float32)
+_CPU = torch.device("cpu")
 GOLDEN_RATIO = 0x61C8864680B583EB  # 2**64 / phi**2: multiplying by it spreads any run of ids over the upper bits
 
 
@@ -21,7 +23,7 @@ def array_or(tensor: Tensor | None, absent: np.ndarray) -> np.ndarray:
 
 def floats(*shape: int) -> Tensor:
     """Uninitialised, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=torch.float32, device="cpu")
+    return torch.empty(shape, dtype=torch.float32, device=_CPU)
 
 
 @helper
