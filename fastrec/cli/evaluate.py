@@ -2,28 +2,31 @@
 
 import json
 import math
-from pathlib import Path
+from dataclasses import fields
 from typing import Annotated
 
 from typer import Option
 
+from fastrec.cli.columns import Columns, with_columns
 from fastrec.cli.families import dispatch
 from fastrec.cli.options import Device, Dtype, RunFolder
 
 
+@with_columns
 def evaluate(
     run: RunFolder,
     data: Annotated[str | None, Option(metavar="PATH", help="A MIND split folder, or an event log.")] = None,
-    items: Annotated[Path | None, Option(help="DIN family: a file with each item's category.")] = None,
-    period: Annotated[str | None, Option(help="DIN family: validation or test (the default).")] = None,
+    period: Annotated[str | None, Option(help="DIN family: train, validation, test (the default) or all.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
     device: Device = "auto",
     dtype: Dtype = "fp32",
+    *,
+    columns: Columns,
 ) -> None:
-    """Print a trained model's metrics on labelled data."""
+    """Print a trained model's metrics on labelled data. A log's columns are those of training, unless given."""
     from fastrec.progress import is_first_rank
 
-    metrics = dispatch("evaluate", run, device, dtype, data=data, items=items, period=period)
+    metrics = dispatch("evaluate", run, device, dtype, data=data, period=period, columns=if_given(columns))
     if not is_first_rank():
         return
     if as_json:
@@ -32,3 +35,8 @@ def evaluate(
     width = max(map(len, metrics))
     for name, value in metrics.items():
         print(f"{name:<{width}}  {value if isinstance(value, int) else format(value, '.4f')}")
+
+
+def if_given(columns: Columns) -> Columns | None:
+    """None unless the command line had an option for the log's columns."""
+    return columns if any(getattr(columns, field.name) is not field.default for field in fields(columns)) else None

@@ -5,19 +5,23 @@ from typing import Annotated
 
 from typer import Option
 
+from fastrec.cli.columns import Columns, with_columns
+from fastrec.cli.evaluate import if_given
 from fastrec.cli.families import dispatch
 from fastrec.cli.options import Device, Dtype, RunFolder
 
 
+@with_columns
 def predict(
     run: RunFolder,
-    out: Annotated[Path, Option(help="The file to write: MIND's prediction.txt, or a CSV of scores.")],
+    out: Annotated[Path, Option(help="The file to write: MIND's prediction.txt, or scores as .csv or .parquet.")],
     data: Annotated[str | None, Option(metavar="PATH", help="A MIND split folder, or an event log.")] = None,
     samples: Annotated[Path | None, Option(help="DIN family: the rows to score.")] = None,
-    items: Annotated[Path | None, Option(help="DIN family: a file with each item's category.")] = None,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace --out if it exists.")] = False,
     device: Device = "auto",
     dtype: Dtype = "fp32",
+    *,
+    columns: Columns,
 ) -> None:
     """Rank MIND impressions, or score samples against an event log."""
     from fastrec.progress import say
@@ -26,5 +30,5 @@ def predict(
         raise IsADirectoryError(f"{out} is a folder: give --out the name of a file")
     if out.exists() and out.stat().st_size and not overwrite:
         raise FileExistsError(f"{out} already exists: pass --overwrite, or choose another --out")
-    dispatch("predict", run, device, dtype, out=out, data=data, samples=samples, items=items)
+    dispatch("predict", run, device, dtype, out=out, data=data, samples=samples, columns=if_given(columns))
     say(f"Wrote {out}")

@@ -50,21 +50,24 @@ class BatchBuilder:
         self._category_row = _row_map(tables.categories, log.categories)
         self._time_edges = np.array(options.time_edges, np.int64)
         self._category_partition = (options.time_partitions + tables.group[self._category_row]).astype(np.uint8)
-        self._feature_rows = [
-            _row_map(values, log.features[name]) for name, values in tables.features.items() if name in log.features
-        ]
+        self._features = {
+            name: (column, _row_map(tables.features[name], values))
+            for column, (name, values) in enumerate(log.features.items())
+            if name in tables.features
+        }
 
     def from_rows(self, rows: np.ndarray, negatives: np.ndarray | None = None) -> Batch:
         """A labelled batch of these rows of `log.samples`. Each row of `negatives` lends a second candidate."""
         samples = self.log.samples
-        if list(self.log.features) != list(self.tables.features):
+        if len(self._features) < len(self.tables.features):
             raise ValueError(f"the model reads the features {[*self.tables.features]}, not {[*self.log.features]}")
         donors = rows[:, None] if negatives is None else np.stack([rows, negatives], 1)
         labels = np.zeros(donors.shape, np.float32)
         labels[:, 0] = 1 if samples.label is None else samples.label[rows]
-        features = samples.features[rows]
-        for column, feature_row in enumerate(self._feature_rows):
-            features[:, column] = feature_row[features[:, column]]
+        features = np.empty((len(rows), len(self._features)), np.int32)
+        for position, name in enumerate(self.tables.features):
+            column, feature_row = self._features[name]
+            features[:, position] = feature_row[samples.features[rows, column]]
         candidates = self.candidates(samples.item[donors], samples.category[donors])
         return self(samples.user[rows], samples.time[rows], candidates, features, labels)
 

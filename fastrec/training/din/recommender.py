@@ -71,15 +71,21 @@ class Recommender:
     ) -> np.ndarray:
         """The click probability of each row of these equally long columns."""
         codes, times = self.log.users.encode(users), as_microseconds(times)
+        _check_length("users", codes, len(items))
+        _check_length("times", times, len(items))
+        return self.score_codes(codes, items, times, categories, self._feature_rows(features or {}, len(codes)))
+
+    def score_codes(
+        self, users: np.ndarray, items: Any, times: np.ndarray, categories: Any, feature_rows: np.ndarray
+    ) -> np.ndarray:
+        """`score_rows`, for users given as the log's codes and features as their embedding rows."""
         candidates = self._candidates(items, categories, times)
-        _check_length("users", codes, len(candidates.item))
-        feature_rows = self._feature_rows(features or {}, len(codes))
 
         def build(rows: slice) -> Batch:
             some = Candidates._make(column[rows, None] for column in candidates)
-            return self.builder(codes[rows], times[rows], some, feature_rows[rows])
+            return self.builder(users[rows], times[rows], some, feature_rows[rows])
 
-        return _probabilities(self._logits(build, codes, times, "Scoring").ravel())
+        return _probabilities(self._logits(build, users, times, "Scoring").ravel())
 
     def evaluate(self, rows: np.ndarray, pool: np.ndarray, description: str = "Evaluating") -> dict[str, float]:
         """Metrics on these rows of `log.samples`. A log with no labels draws a negative for each from `pool`."""
@@ -105,12 +111,13 @@ class Recommender:
         """Rows come from the ids' text: the run may know an item that this log does not hold."""
         items, log, tables = as_text(items), self.log, self.builder.tables
         item = log.items.encode(items)
-        if categories is None:
-            candidates = self.builder.candidates(item, log.category_of(item, times))
-        else:
-            names = as_text(categories).fill_null(UNKNOWN)
+        candidates = self.builder.candidates(item, log.category_of(item, times))
+        if categories is not None:
+            names = as_text(categories)
             _check_length("categories", names, len(item))
-            candidates = Candidates(item, log.categories.encode(names), item, rows_of(tables.categories, names))
+            named = names.is_valid().to_numpy(zero_copy_only=False)
+            candidates.category[named] = log.categories.encode(names)[named]
+            candidates.category_row[named] = rows_of(tables.categories, names)[named]
         return candidates._replace(item_row=rows_of(tables.items, items))
 
     def _feature_rows(self, given: Mapping[str, Any], count: int) -> np.ndarray:

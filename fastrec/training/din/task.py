@@ -11,10 +11,12 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from fastrec.data.events import EventLog
 from fastrec.models.din import DIN, MODELS, Batch, BatchBuilder, DinOptions, Tables
+from fastrec.training.din.chunks import chunks, key_budget
 from fastrec.training.din.periods import Periods
 from fastrec.training.din.recommender import Recommender
 from fastrec.training.run import write_json
 from fastrec.training.runtime import Runtime
+from fastrec.training.step import Parts
 
 SOURCE_FILE = "source.json"
 VALIDATION_SAMPLES = 50_000
@@ -60,8 +62,16 @@ class DinTask:
         self.tables.save(folder)
         write_json(folder / SOURCE_FILE, self.source)
 
-    def batch(self, samples: np.ndarray, seed: int) -> Any:
-        rows = self.rows[samples]
+    def batch(self, samples: np.ndarray, seed: int) -> Batch | Parts:
+        """In parts, whose gradients add up, if the histories are too long to hold at once."""
+        rows, logged = self.rows[samples], self.log.samples
+        keys = self.builder.most_keys(logged.user[rows], logged.time[rows])
+        parts = chunks(keys, key_budget(self.options, 1 if self.log.labelled else 2), len(rows))
+        if len(parts) > 1:
+            return Parts(lambda some: self._collate(some, seed), [rows[part] for part in parts])
+        return self._collate(rows, seed)
+
+    def _collate(self, rows: np.ndarray, seed: int) -> Batch:
         return self.builder.from_rows(rows, None if self.log.labelled else self.log.negatives(rows, self.rows, seed))
 
     def loss(self, model: Any, batch: Batch) -> Tensor:

@@ -1,0 +1,115 @@
+"""What `fastrec train din|edin|dinmp`, `evaluate` and `predict` do."""
+
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from fastrec.data.events import Columns, EventLog, read_samples, synthetic_log
+from fastrec.files import PathLike
+from fastrec.models.din import DinOptions
+from fastrec.progress import say
+from fastrec.training.din.output import SCORE, write_scores
+from fastrec.training.din.periods import Periods, check_period
+from fastrec.training.din.recommender import Recommender
+from fastrec.training.din.task import SOURCE_FILE, DinTask
+from fastrec.training.run import Run, read_json
+from fastrec.training.runtime import Runtime
+from fastrec.training.trainer import Settings, check_destination, train
+
+DEFAULT_SETTINGS = Settings(epochs=2, batch_size=512, learning_rate=3e-3, decay=0.5)
+
+
+def train_din(
+    data: Any,
+    out: PathLike,
+    options: DinOptions,
+    settings: Settings = DEFAULT_SETTINGS,
+    columns: Columns | None = None,
+    *,
+    runtime: Runtime | None = None,
+    resume: bool = False,
+) -> Run:
+    """Train the model that `options` names. `data` is an `EventLog`, or what `columns` reads; None is synthetic."""
+    check_destination(out, resume)
+    columns = columns or Columns()
+    if data is None and columns != Columns():
+        raise ValueError("the options for a log's columns need --data")
+    log = _read(data, columns)
+    columns = columns.over(Columns(**log.column_names))  # type: ignore[arg-type]
+    items = str(Path(columns.items).absolute()) if isinstance(columns.items, str | Path) else None
+    stored = asdict(replace(columns, items=items, features=list(log.features)))
+    task = DinTask(log, options, {"synthetic": data is None, "labelled": log.labelled, "columns": stored})
+    say(f"{task.samples:,} training samples; {task.periods.describe()}")
+    return train(task, out, settings, runtime, resume)
+
+
+def evaluate(
+    run: Run, data: Any = None, *, runtime: Runtime | None = None, columns: Columns | None = None, period: str = "test"
+) -> dict[str, float]:
+    """Metrics on one period of the log. The periods start where they did in training, whatever the log holds now."""
+    check_period(period)
+    log, periods = _read_as_trained(run, data, columns)[0], Periods(**run.config["periods"])
+    rows = periods.rows(log, period)
+    if not len(rows):
+        raise ValueError(
+            f"the log has no rows in the run's {period} period ({periods.describe()}): --period all takes every row"
+        )
+    return Recommender.open(run, log, runtime).evaluate(rows, rows)
+
+
+def predict(
+    run: Run,
+    out: Path,
+    data: Any = None,
+    *,
+    runtime: Runtime | None = None,
+    columns: Columns | None = None,
+    samples: Any = None,
+) -> None:
+    """Write the rows of `samples`, in order, each with its click probability given the histories in `data`."""
+    if samples is None and data is not None:
+        raise ValueError("give --samples, a file with the user, item and time of each row to score")
+    log, columns = _read_as_trained(run, data, columns)
+    recommender = Recommender.open(run, log, runtime)
+    if samples is None:
+        samples = _test_rows(log, Periods(**run.config["periods"]))
+    # A row that was skipped would leave the output out of step with the samples.
+    columns = replace(columns, skip_malformed=False)
+    table, rows, ids = read_samples(samples, log, columns, recommender.builder.tables.features)
+    if SCORE in table.column_names:
+        raise ValueError(f"the samples already have a column named {SCORE!r}: rename it")
+    scores = recommender.score_codes(rows.user, ids["item"], rows.time, ids["category"], rows.features + 1)
+    unseen = np.count_nonzero(rows.user < 0), np.count_nonzero(recommender.builder.tables.items.encode(ids["item"]) < 0)
+    say(f"Scored {len(rows):,} samples: {unseen[0]:,} of users not in the log, {unseen[1]:,} of items new to the model")
+    if recommender.runtime.rank == 0:
+        write_scores(Path(out), table, scores)
+
+
+def _read_as_trained(run: Run, data: Any, given: Columns | None) -> tuple[EventLog, Columns]:
+    """Read a log with the columns that the run was trained with, changed by those given now."""
+    source = read_json(run.path / SOURCE_FILE)
+    if data is None and not source.get("synthetic"):
+        raise ValueError("give --data, the event log that holds the histories")
+    columns = (given or Columns()).over(Columns(**source.get("columns", {})))
+    log = _read(data, columns)
+    if source.get("labelled") and not log.labelled and not isinstance(data, EventLog):
+        raise ValueError("the run was trained on labelled rows: give --label, or the negatives would count as events")
+    return log, columns
+
+
+def _read(data: Any, columns: Columns) -> EventLog:
+    if data is None:
+        say("No --data given: using a synthetic log")
+        data = synthetic_log()
+    log = data if isinstance(data, EventLog) else columns.read(data)
+    say(log.describe())
+    return log
+
+
+def _test_rows(log: EventLog, periods: Periods) -> pa.Table:
+    rows = log.samples.take(periods.rows(log, "test"))
+    time = pa.array(rows.time, pa.timestamp("us"))
+    return pa.table({"user": log.users.ids.take(rows.user), "item": log.items.ids.take(rows.item), "time": time})
