@@ -55,12 +55,13 @@ def _backward(
     dim, filters = values.shape[1], out.shape[1]
     centre, last_column = (window - 1) // 2, neighbours.shape[1] - 1 - first_column(neighbours, window)
     first, last = share_segments(costs, task, tasks)
-    most = min(BLOCK, last - first)
+    most, is_read = min(BLOCK, last - first), np.empty(BLOCK, np.bool_)
     gathered, sums = buffer(most, dim), buffer(most, row_step(window * filters + LANES))
     for start in range(first, max(last, first + 1), BLOCK):  # at least once, to set `d_weights`
         count = min(BLOCK, last - start)
         x, d_table = gathered[:count], sums[:count]
         for i in range(count):
+            is_read[i] = False
             for member in range(offsets[start + i], offsets[start + i + 1]):
                 row, begun = source_of(members, member), member > offsets[start + i]
                 coming = source_of(out_index, source_of(members, min(member + 2, len(neighbours) - 1))) + centre
@@ -77,16 +78,18 @@ def _backward(
                     for j in range(0, filters, LANES):
                         d_z = gain * through_relu(out, d_out, source_of(out_index, row), j)
                         store(d_biases, (task, j), load(d_biases, (task, j)) + d_z)
+                else:
+                    is_read[i] = True
         for j in range(0, filters, LANES):
             d_bias = splat(0)
             for i in range(count):
                 d_bias += load_whole(d_table, (i, centre * filters + j))
             store(d_biases, (task, j), load(d_biases, (task, j)) + d_bias)
-        if len(d_weights):
+        if len(d_weights):  # padding that nothing reads may hold NaN
             for i in range(count):
                 source = source_of(words, start + i)
                 for j in range(0, dim, LANES):
-                    store(x, (i, j), drop(load(values, (source, j)), before, start + i, j))
+                    store(x, (i, j), drop(load(values, (source, j)), before, start + i, j) if is_read[i] else splat(0))
             accumulate(x.T, d_table, d_weights[task], start > first)
         if len(d_values):
             matmul(d_table[:, : window * filters], weight, x, None)

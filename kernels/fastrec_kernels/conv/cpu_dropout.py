@@ -16,9 +16,14 @@ Draw = tuple[int, int, float]  # seed, threshold and scale
 
 def draws(dropout: Dropout) -> tuple[Draw, Draw]:
     """What `drop` needs, before and after the convolution."""
-    seeds = [0, 0] if dropout.seeds is None else dropout.seeds.tolist()
-    before, after = ((seed, threshold(rate), scale(rate)) for seed, rate in zip(seeds, dropout[:2], strict=True))
-    return before, after
+    if dropout.seeds is None:
+        return (0, 0, 1.0), (0, 0, 1.0)
+    first, second = dropout.seeds.tolist()
+    return (first, threshold(dropout.before), scale(dropout.before)), (
+        second,
+        threshold(dropout.after),
+        scale(dropout.after),
+    )
 
 
 @intrinsic
