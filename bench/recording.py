@@ -1,6 +1,9 @@
 """The command line of bench/gpu.py and bench/cpu.py."""
 
 import os
+import signal
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from time import monotonic
@@ -34,7 +37,7 @@ class Suite:
 
 SUITES = {
     "gpu": Suite("cuda", "bf16", ",".join(STAGES), 570, 11, 1.0),
-    "cpu": Suite("cpu", "fp32", "warm,compile,time", 720, 10, 2.5),
+    "cpu": Suite("cpu", "fp32", "compile,time", 720, 11, 2.0),
 }
 
 
@@ -100,8 +103,13 @@ def main(name: str) -> None:
         if set(checks.values()) - {"passed"} or any(result.failure for result in report.results):
             raise typer.Exit(1)
 
+    run_command(record)
+
+
+def run_command(command: Callable[..., None]) -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the workers are ended too
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-    app.command()(record)
+    app.command()(command)
     try:
         app()
     except (ValueError, OSError) as error:

@@ -14,7 +14,7 @@ from bench.workers import kill_group, run_jobs
 from fastrec.benchmarks.case import Case, Setup
 from fastrec.benchmarks.machine import prepare_process
 from fastrec.benchmarks.results import COMPILED, FASTREC, Limits, Result
-from fastrec.benchmarks.runner import Effort, release, run_case
+from fastrec.benchmarks.runner import Effort, blank_result, release, run_case
 from fastrec.benchmarks.timing import synchronize
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -51,7 +51,7 @@ class _Job:
 
 
 @dataclass(frozen=True, eq=False)
-class _Warming(_Job):
+class _WarmingJob(_Job):
     contender: str
 
     def __call__(self) -> None:
@@ -64,13 +64,13 @@ class _Warming(_Job):
         for contender in self.case.workload(self.setup).contenders:
             if contender.name == self.contender:
                 contender.run()
-                if contender.outputs:
+                if contender.outputs and not contender.compiled:
                     contender.outputs()
         synchronize(self.setup.device)
 
 
 @dataclass(frozen=True, eq=False)
-class _Timing(_Job):
+class TimingJob(_Job):
     effort: Effort
     limits: Limits | None
 
@@ -90,9 +90,9 @@ def warm(
         roles = [role for role in case.compiles if effort.baselines is None or role in effort.baselines]
         errors[case.name] = dict.fromkeys(roles if effort.compile else [])
         for role in errors[case.name]:
-            jobs[case.graph or case.name, role] = _Warming(case, setup, threads, role + COMPILED)
+            jobs[case.graph or case.name, role] = _WarmingJob(case, setup, threads, role + COMPILED)
     # The slow baselines start at once if there is room for all of them. If not, the kernels must not be crowded out.
-    first = [_Warming(case, setup, threads, FASTREC) for case in cases if kernels]
+    first = [_WarmingJob(case, setup, threads, FASTREC) for case in cases if kernels]
     order = [*first, *jobs.values()] if processes < len(jobs) else [*jobs.values(), *first]
     failures = {}
     for job, _, error, taken in run_jobs(order, processes, seconds, attempts=2):  # the first may run out of memory
@@ -117,15 +117,15 @@ def time_cases(
     jobs = []
     for case in cases:
         ready = {role for role, error in warmed.get(case.name, {}).items() if not error}
-        jobs.append(_Timing(case, setup, torch.get_num_threads(), replace(effort, compile=ready), limits))
-    for job, result, error, _ in run_jobs(jobs, 1, seconds, CASE_SECONDS, spoils=_has_errors):
+        jobs.append(TimingJob(case, setup, torch.get_num_threads(), replace(effort, compile=ready), limits))
+    for job, result, error, _ in run_jobs(jobs, 1, seconds, CASE_SECONDS, spoils=has_errors):
         case = job.case
-        result = result or Result(case.name, case.title, dict(case.shape), list(case.targets), error=error)
+        result = result or blank_result(case, setup, error)
         for measurement in result.measurements:
             if measurement.name.endswith(COMPILED) and (error := warmed.get(case.name, {}).get(measurement.role)):
                 measurement.error = f"while compiling: {error}"
         yield result
 
 
-def _has_errors(result: Result) -> bool:
+def has_errors(result: Result) -> bool:
     return bool(result.error) or any(measurement.error for measurement in result.measurements)

@@ -10,6 +10,9 @@ from multiprocessing.connection import Connection, wait
 from time import monotonic
 from typing import Any, NamedTuple
 
+OUT_OF_TIME = "out of time"
+EXIT_SECONDS = 3
+
 
 class Outcome(NamedTuple):
     job: Any
@@ -27,7 +30,7 @@ def kill_group(leader: int) -> None:
 
 def _serve(connection: Connection) -> None:
     os.setpgrp()
-    with suppress(EOFError):
+    with suppress(EOFError, ConnectionError):
         while True:
             job = connection.recv()
             try:
@@ -50,15 +53,16 @@ class _Worker:
 
     def outcome(self) -> Outcome:
         try:
-            value, error = self.connection.recv() if self.connection.poll() else (None, "out of time")
+            value, error = self.connection.recv() if self.connection.poll() else (None, OUT_OF_TIME)
         except (EOFError, OSError):
             value, error = None, "its process died"
         return Outcome(self.job, value, error, monotonic() - self.started)
 
-    def stop(self) -> None:
+    def stop(self, patience: float = 0) -> None:
+        self.connection.close()  # an idle process ends by itself then
+        wait([self.process.sentinel], patience)
         kill_group(self.process.pid)
         self.process.join()
-        self.connection.close()
 
 
 def run_jobs(
@@ -87,14 +91,14 @@ def run_jobs(
             for worker in [worker for worker in busy if worker.connection.poll() or monotonic() >= ends[worker]]:
                 outcome, attempts_left = worker.outcome(), busy.pop(worker) - 1
                 if outcome.error or spoils(outcome.value) or not waiting:
-                    worker.stop()
+                    worker.stop(0 if outcome.error else EXIT_SECONDS)
                 else:
                     idle.append(worker)
                 if outcome.error and attempts_left and monotonic() < ends[worker]:
                     waiting.append((outcome.job, attempts_left))
                 else:
                     yield outcome
-        yield from (Outcome(job, error="out of time") for job, _ in waiting)
+        yield from (Outcome(job, error=OUT_OF_TIME) for job, _ in waiting)
     finally:
         for worker in (*idle, *busy):
             worker.stop()

@@ -42,7 +42,7 @@ class Contender:
     run: Callable[[], object]  # the timed call; its first may compile
     outputs: Callable[[], Outputs] | None = None  # what is compared; None where it cannot be
     gradient_bytes: int = 0  # of the dense gradients that a call must produce
-    warm_ups: int = 1
+    warm_ups: int = 1  # calls of `run` between the comparison and the measurements
     traced: bool = True  # whether it allocates through PyTorch, NumPy or Numba only, so that its memory can be seen
 
     @property

@@ -96,7 +96,8 @@ def layer_contenders(
             with without_dropout(module) if dropout else nullcontext():
                 return run()
 
-        return Contender(name, role, run, outputs, sum(x.nbytes for x in tensors))
+        warm_ups = int(dropout)  # otherwise the comparison has made this very call
+        return Contender(name, role, run, outputs, sum(x.nbytes for x in tensors), warm_ups)
 
     contenders = [contender(FASTREC, FASTREC, layer, layer)]
     for role, module in baselines.items():

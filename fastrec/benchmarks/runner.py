@@ -41,16 +41,22 @@ class Effort:
 
 def run_case(case: Case, setup: Setup, effort: Effort, limits: Limits | None = None) -> Result:
     """Whatever fails, running out of memory included, is recorded in the result and not raised."""
-    has_targets = setup.dtype == TARGET_DTYPES.get(setup.device.type) and not setup.mixed
-    result = Result(case.name, case.title, dict(case.shape), list(case.targets) if has_targets else [])
+    result = blank_result(case, setup)
     with _recording_errors(result):
-        _measure(case.workload(setup), setup, effort, limits, result)
+        result = run_workload(case, case.workload(setup), setup, effort, limits)
     with _recording_errors(result):
         release(setup.device)
     return result
 
 
-def _measure(workload: Workload, setup: Setup, effort: Effort, limits: Limits | None, result: Result) -> None:
+def blank_result(case: Case, setup: Setup, error: str | None = None) -> Result:
+    """Targets hold in one precision for each kind of device."""
+    has_targets = setup.dtype == TARGET_DTYPES.get(setup.device.type) and not setup.mixed
+    return Result(case.name, case.title, dict(case.shape), list(case.targets) if has_targets else [], error=error)
+
+
+def run_workload(case: Case, workload: Workload, setup: Setup, effort: Effort, limits: Limits | None = None) -> Result:
+    result = blank_result(case, setup)
     result.items, result.unit, result.note = workload.items, workload.unit, workload.note
     result.operations = workload.operations
     if limits and (workload.operations or workload.bytes_moved):
@@ -63,7 +69,7 @@ def _measure(workload: Workload, setup: Setup, effort: Effort, limits: Limits | 
         if measurement.error:
             continue
         with _recording_errors(measurement):
-            for _ in range(contender.warm_ups):
+            for _ in range(max(contender.warm_ups, contender.outputs is None)):
                 contender.run()
             if effort.memory and contender.traced:
                 measurement.peak_bytes = peak_bytes(contender.run, setup.device)
@@ -74,7 +80,9 @@ def _measure(workload: Workload, setup: Setup, effort: Effort, limits: Limits | 
     for measurement in result.measurements:
         measurement.timing = timings.get(measurement.name)
     if effort.show_profile and FASTREC in calls:
-        effort.show_profile(f"\n{result.name}, one call of fastrec:\n{_profile_table(calls[FASTREC], setup.device)}")
+        with _recording_errors(Measurement("profile", FASTREC)):  # some machines forbid profiling; the timings stand
+            effort.show_profile(f"\n{case.name}, one call of fastrec:\n{_profile_table(calls[FASTREC], setup.device)}")
+    return result
 
 
 def _compare_outputs(entries: list[tuple[Contender, Measurement]], setup: Setup) -> str | None:
@@ -85,10 +93,12 @@ def _compare_outputs(entries: list[tuple[Contender, Measurement]], setup: Setup)
         if contender.outputs is None:
             continue
         with _recording_errors(measurement):
+            outputs = contender.outputs()
             if source:
-                measurement.difference, measurement.mismatch = compare(contender.outputs(), expected, tolerance(setup))
+                measurement.difference, measurement.mismatch = compare(outputs, expected, tolerance(setup))
             elif contender.role != FASTREC:
-                expected, source = contender.outputs(), contender.name
+                expected, source = outputs, contender.name
+            del outputs
     return source
 
 

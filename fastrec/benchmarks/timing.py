@@ -50,6 +50,7 @@ def time_interleaved(
                 name = names[(done + turn) % len(names)]
                 samples[name].append(seconds_per_call(calls[name], device, repeats[name]))
                 repeats[name] = math.ceil(shortest / max(samples[name][-1], 1e-6))
+                gc.collect(0)  # between samples, where it is nobody's cost
     finally:
         if collecting:
             gc.enable()

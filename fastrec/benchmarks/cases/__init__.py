@@ -26,14 +26,14 @@ def select(patterns: Sequence[str], gpu: bool) -> list[Case]:
     """A pattern is a name, its first words, a glob, "all" or "targets". With none, the default cases."""
     cases = all_cases(gpu)
     for pattern in patterns:
-        if not any(_matches(case, pattern) for case in cases):
+        if not any(matches(case, pattern) for case in cases):
             raise ValueError(f"no case matches {pattern!r}: choose among {', '.join(case.name for case in cases)}")
     if not patterns:
         return [case for case in cases if case.default]
-    return [case for case in cases if any(_matches(case, pattern) for pattern in patterns)]
+    return [case for case in cases if any(matches(case, pattern) for pattern in patterns)]
 
 
-def _matches(case: Case, pattern: str) -> bool:
+def matches(case: Case, pattern: str) -> bool:
     pattern = pattern.lower()
     if pattern == "targets":
         return bool(case.targets)
