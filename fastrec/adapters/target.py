@@ -5,13 +5,18 @@ from torch import Tensor
 
 from fastrec.adapters.adapter import require, require_sequences
 from fastrec.adapters.mlp import uses_batch_statistics
+from fastrec.adapters.padding import collapse_padding, pool_collapsed
 from fastrec.nn.functional import Mlp, target_attention, target_scores, weighted_pooling
 
 
 def pooled_keys(query: Tensor, keys: Tensor, mlp: Mlp, mask: Tensor | None, softmax: bool) -> Tensor:
     """query [B, D], keys [B, L, D] -> [B, D]. With softmax, an empty history gives the mean of its padded keys."""
     _require_pairs(query, keys)
-    if mask is not None and uses_batch_statistics(mlp):
+    keys, scores_padding = keys.contiguous(), mask is None or uses_batch_statistics(mlp)
+    collapsed = collapse_padding(keys, mask) if scores_padding else None
+    if collapsed is not None:
+        pooled = pool_collapsed(query, collapsed, mlp, softmax)
+    elif scores_padding and mask is not None:
         pooled = weighted_pooling(keys, target_scores(query, keys, mlp), mask, softmax=softmax)
     else:
         pooled = target_attention(query, keys, mlp, mask, softmax=softmax)

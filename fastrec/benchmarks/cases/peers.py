@@ -18,6 +18,7 @@ from fastrec.benchmarks.peers.naml import Naml
 from fastrec.benchmarks.results import FASTREC, REFERENCE, STANDARD, Target
 
 CATEGORIES = 300
+WARM_UPS = 4  # the baselines' first calls are several times slower, while the heap grows
 # Length, fill and skew: MIND's titles and abstracts, cut where yusanshi's NAML cuts them.
 TEXTS = {"title": (20, 0.58, 0.3), "abstract": (50, 0.64, 0.8)}
 
@@ -45,7 +46,9 @@ def peer_layer(setup: Setup, *, library: str, training: bool, dim: int, **length
     shape = (len(mask), 1, dim) if library in ("deepctr", "recbole") else (len(mask), dim)
     layer = _accelerated(copy.deepcopy(stock))
     contenders = layer_contenders(setup, layer, {STANDARD: stock}, inputs, shape, training=training)
-    return Workload([each for each in contenders if each.role != REFERENCE], len(mask), "samples")
+    # On the reference backend an accelerated layer runs its own code, which is the baseline.
+    contenders = [replace(each, warm_ups=WARM_UPS) for each in contenders if each.role != REFERENCE]
+    return Workload(contenders, len(mask), "samples")
 
 
 def _model_contender(
@@ -57,7 +60,7 @@ def _model_contender(
 
     if role == FASTREC:
         _accelerated(model)
-    return Contender(role, role, run, outputs)
+    return Contender(role, role, run, outputs, warm_ups=WARM_UPS)
 
 
 def peer_step(setup: Setup, *, library: str, dim: int, items: int, **lengths: Any) -> Workload:
@@ -102,7 +105,8 @@ def naml_step(setup: Setup, *, batch: int, history: int, words: int, dim: int, h
             loss.backward()
             optimiser.step()
 
-        return _model_contender(role, model, step, lambda: model(slots[:3], slots[-2:]))
+        found = _model_contender(role, model, step, lambda: model(slots[:3], slots[-2:]))
+        return replace(found, warm_ups=1, traced=False)  # a step takes seconds
 
     contenders = [contender(*each) for each in _namls(setup, words, dim, hidden).items()]
     return Workload(contenders, batch, "samples", note="Forward, backward and Adam, with dropout at every position.")

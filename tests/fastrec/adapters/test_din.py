@@ -8,8 +8,10 @@ import torch
 from torch import nn
 
 from fastrec import accelerate
+from fastrec.adapters import padding
 from fastrec.benchmarks.peers import LIBRARIES, load
 from fastrec.benchmarks.peers.din import attention_inputs, attention_layer, click_batch, din
+from fastrec.nn.functional import target_scores
 from tests.support.hosts import (
     accelerated_twin,
     assert_near,
@@ -71,6 +73,35 @@ def inputs(library, lengths=(9, 0, 4, 1, 7)):
 def test_outputs_gradients_and_running_statistics_are_the_hosts(library, options):
     arguments = inputs(library, (9, 2, 4)) if options.get("softmax_stag") else inputs(library)
     assert_same_results(host(library, **options), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("library", "options"),
+    [
+        peer("deepctr", {}),
+        peer("deepctr", {"weight_normalization": True}),
+        peer("fuxictr", {"batch_norm": True, "hidden_activations": "Tanh", "attention_units": [8, 4]}),
+        peer("rechub", {}),
+        peer("rechub", {"use_softmax": True, "dims": [12, 5]}),
+    ],
+)
+def test_equal_padded_keys_are_scored_once_and_counted_in_full(library, options, monkeypatch):
+    scored = []
+
+    def scores(query, rows, mlp):
+        scored.append(rows.size)
+        return target_scores(query, rows, mlp)
+
+    monkeypatch.setattr(padding, "LEAST_ROWS", 1)
+    monkeypatch.setattr(padding, "target_scores", scores)
+    stock, mask = host(library, **options), right_padded(9, 0, 4, 1, 7, 2, 3)
+    keys = torch.randn(len(mask), LENGTH, DIM).where(mask[:, :, None], torch.randn(DIM))
+    keys[4, :5] = keys[4, 0]  # a valid run at the start, longer than the padding
+    keys[5, 1] = keys[5, 2]  # a valid key that equals the padding
+    keys[6, 5] += 1  # padding that is not all alike
+    arguments = attention_inputs(library, torch.randn(len(mask), DIM), keys, mask)
+    assert_same_results(stock, *arguments.values())
+    assert scored[0] == 9 + 1 + 5 + 2 + 5 + (2 if library == "rechub" else 3) + 7
 
 
 @pytest.mark.parametrize("library", [peer("recbole")])
