@@ -26,9 +26,7 @@ def _command(model: str, summary: str) -> Callable[..., None]:
         max_steps: options.MaxSteps = None,
         batch_size: options.BatchSize = 512,
         learning_rate: options.LearningRate = 3e-3,
-        decay: Annotated[
-            float, Option(help="The last share of the steps, in which the learning rate falls to 0.")
-        ] = 0.5,
+        decay: options.Decay = 0.5,
         seed: options.Seed = 0,
         resume: options.Resume = False,
         validate_every: options.ValidateEvery = None,

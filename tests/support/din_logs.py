@@ -1,0 +1,23 @@
+"""Small logs for the DIN family, as lists of (user, item, time, category)."""
+
+import numpy as np
+
+from fastrec.data.events import DAY, EventLog
+
+START = 1_700_000_000 * 10**6
+SMALL = {"item_dim": 5, "category_dim": 3, "hidden": (12, 6), "head": (10,)}
+
+
+def random_events(count, seed=0, users=4, items=12, days=40):
+    """Times fall on half days, so ties and ages exactly on an edge are common. Some events change their category."""
+    rng, names = np.random.default_rng(seed), ["a", "b", "c", "d", "unknown"]
+    events = {}
+    for _ in range(count):
+        user, item, time = rng.integers(users), rng.integers(items), START + int(rng.integers(2 * days)) * DAY // 2
+        events[f"u{user}", f"i{item}", time] = names[(item + (rng.random() < 0.15)) % len(names)]
+    return [(*key, category) for key, category in events.items()]
+
+
+def log_of(events, **columns):
+    user, item, time, category = zip(*events, strict=True)
+    return EventLog.from_arrays(list(user), list(item), np.array(time), list(category), **columns)
