@@ -13,6 +13,8 @@ from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispat
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import Layout
 
+_CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+
 
 def neighbours(layout: Layout, keep: Tensor | None, size: int, window: int, backend: str) -> Tensor:
     """`reference.neighbours`, wide enough for every window up to `window`."""
@@ -95,10 +97,28 @@ def conv(
     if plan.backend == "reference":
         out = reference.conv(rows, neighbours, weight, bias, before, after)
         return out if spread is None else spread.spread(out)
+    if spread is not None and not (before or after) and _library_is_faster(rows, spread, weight, plan):
+        return _library_conv(rows.values.to(plan.result), spread.shape, weight, bias)
     seeds = torch.randint(2**31, (2,), device=weight.device) if before or after else None
     in_place = spread is not None and rows.masked
     (out,) = CONV(*rows, neighbours, weight, bias, before, after, seeds, in_place, plan.dtype, plan.backend)
     return out if spread is None else out.reshape(*spread.shape, out.shape[1])
+
+
+def _library_is_faster(rows: Rows, layout: Layout, weight: Tensor, plan: Plan) -> bool:
+    """With no padding to skip, a CPU's bfloat16 instructions beat the float32 kernels, except on small jobs."""
+    if not (plan.backend == "numba" and plan.result == torch.bfloat16 and _CPU_HAS_BFLOAT16) or len(layout.shape) < 2:
+        return False
+    full = rows.index is None if must_dispatch() else rows.lean().index is None
+    return full and rows.size >= 128 and (weight.numel() >= 2**16 or not torch.is_grad_enabled())
+
+
+def _library_conv(x: Tensor, shape: tuple[int, ...], weight: Tensor, bias: Tensor) -> Tensor:
+    """Full sequences as channels-last images of height 1, which oneDNN reads and writes without transposing them."""
+    filters, dim, window = weight.shape
+    images = x.reshape(-1, 1, shape[-1], dim).permute(0, 3, 1, 2)
+    out = torch.conv2d(images, weight.to(x.dtype)[:, :, None], bias.to(x.dtype), padding=(0, window // 2))
+    return out[:, :, 0, 1 - window % 2 :].mT.relu().contiguous().reshape(*shape, filters)
 
 
 class MaxInputs(NamedTuple):

@@ -37,8 +37,8 @@ def _uses_numba(module: ModuleType) -> bool:
 
 @functools.cache
 def _source_stamp(module_name: str) -> str:
-    """A digest of a module's file and constants, and of the Numba modules of its package that it imports from."""
-    package = module_name.partition(".")[0]
+    """A digest of a module's file and constants, and of our Numba modules that it imports from, directly or not."""
+    packages = module_name.partition(".")[0], "fastrec_kernels"
     pending, parts = [module_name], {}
     while pending:
         name = pending.pop()
@@ -48,7 +48,7 @@ def _source_stamp(module_name: str) -> str:
         parts[name] = _module_stamp(name)
         for value in vars(module).values():
             origin = value.__name__ if isinstance(value, ModuleType) else getattr(value, "__module__", None)
-            if isinstance(origin, str) and origin.partition(".")[0] == package:
+            if isinstance(origin, str) and origin.partition(".")[0] in packages:
                 pending.append(origin)
     return _digest((numba.__version__, sorted(parts.items())))
 
