@@ -35,6 +35,10 @@ class Plan(NamedTuple):
     dtype: torch.dtype  # of the rows that kernels read and write
     result: torch.dtype  # of what the caller gets back
 
+    def hand_over(self, pooled: Tensor) -> Tensor:
+        """A result that the caller may change in place, though the backward pass reads the original."""
+        return pooled.to(self.result, copy=pooled.requires_grad)
+
 
 @contextmanager
 def backend(name: str) -> Iterator[None]:

@@ -75,7 +75,7 @@ class Operation:
         self.registered.register_autograd(self._differentiate, setup_context=self._remember)
         self._registered_backward = torch.library.custom_op(
             f"fastrec::{name}_backward",
-            self._run_backward,
+            self._run_backward_apart,
             mutates_args=(),
             schema=f"(Tensor[] outputs, Tensor?[] gradients, int[] slots, {arguments}) -> Tensor[]",
         )
@@ -112,9 +112,12 @@ class Operation:
         wanted = [self._inputs._fields[slot] for slot in slots]
         outputs, gradients = ([_plain(tensor, False) for tensor in group] for group in (outputs, gradients))
         found = _isolated(args[0], self._backward, self._prepare(args), outputs, gradients, wanted)
-        results = [found[name].to(args[slot].dtype).contiguous() for name, slot in zip(wanted, slots, strict=True)]
-        # Slices of one buffer would alias each other, which a registered operation's results must not.
-        return [result if result._base is None else result.clone() for result in results]
+        return [_like(args[slot], found[name]) for name, slot in zip(wanted, slots, strict=True)]
+
+    def _run_backward_apart(self, *args: Any) -> list[Tensor]:
+        """Slices of one buffer would alias each other, which a registered operation's results must not."""
+        results = self._run_backward(*args)
+        return [each if each.untyped_storage().nbytes() == each.nbytes else each.clone() for each in results]
 
     def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         outputs = output if isinstance(output, tuple) else (output,)
@@ -151,6 +154,13 @@ def _plain(tensor: Any, widen: bool) -> Any:
     if widen and tensor.dtype != torch.float32 and tensor.is_floating_point():
         tensor = tensor.float()
     return tensor.contiguous()
+
+
+def _like(tensor: Tensor, gradient: Tensor) -> Tensor:
+    """With the dtype of `tensor` and the plainest strides, on axes of size 1 too: DDP compares those."""
+    if gradient.dtype != tensor.dtype:
+        gradient = gradient.to(tensor.dtype, memory_format=torch.contiguous_format)
+    return gradient.contiguous().view(-1).view(tensor.shape) if 1 in tensor.shape else gradient.contiguous()
 
 
 def _isolated(tensor: Tensor, function: Callable[..., Any], *args: Any) -> Any:

@@ -33,7 +33,7 @@ def target_attention(
     how, rows, layout, queries, mlp = _prepare(query, keys, mlp, mask, offsets)
     added = _per_key("bias", bias, layout, queries.shape[1], query)
     pooled, lse, scores = op.attend(rows, queries, mlp, added, None, 1, softmax, how.backend)
-    pooled = pooled.to(how.result).reshape(query.shape)
+    pooled = how.hand_over(pooled).reshape(query.shape)
     if not need_weights:
         return pooled
     weights = softmax_weights(rows.offsets, scores, lse, None)[:, :, 0] if softmax else scores
@@ -95,7 +95,7 @@ def weighted_pooling(
     check_positive(dim=rows.dim)
     packed = _per_key("scores", scores, layout, "C", values)
     pooled = segment_pool(rows, packed, None, 1, softmax, how.backend)[0]
-    return pooled.to(how.result).reshape(*layout.batch, *scores.shape[len(layout.shape) :], rows.dim)
+    return how.hand_over(pooled).reshape(*layout.batch, *scores.shape[len(layout.shape) :], rows.dim)
 
 
 def _prepare(
@@ -166,4 +166,4 @@ def _per_key(name: str, tensor: Tensor | None, layout: Layout, candidates: int |
 
 def _per_query(result: Tensor, query: Tensor, how: Plan) -> Tensor:
     """Drop the candidates' axis where the query has none."""
-    return (result if query.dim() == 3 else result.squeeze(1)).to(how.result)
+    return how.hand_over(result if query.dim() == 3 else result.squeeze(1))

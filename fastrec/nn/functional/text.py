@@ -129,7 +129,7 @@ def _pool(
     need_weights: bool,
 ) -> Any:
     pooled, lse, scores = additive_pool(rows, weight, bias, query, keep, how.backend)
-    pooled = pooled.to(how.result).reshape(*layout.batch, rows.dim)
+    pooled = how.hand_over(pooled).reshape(*layout.batch, rows.dim)
     if not need_weights:
         return pooled
     weights = softmax_weights(rows.offsets, scores[:, None], lse[:, None, None], None)

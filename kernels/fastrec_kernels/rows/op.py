@@ -48,9 +48,9 @@ def as_rows(x: Tensor | Rows, mask: Tensor | None, offsets: Tensor | None, dim: 
     if values.dim() < 2 or (packed and values.dim() != 2) or (not is_recording() and values.shape[-1] != dim):
         expected = f"[N, {dim}] when packed" if packed else f"[..., L, {dim}]"
         raise ValueError(f"the input must have shape {expected}, got {list(values.shape)}")
-    flat = values.flatten(0, -2).to(plan.dtype).contiguous()
     if not isinstance(x, Rows):
         layout = lay_out(tuple(x.shape[:-1]), mask, offsets, x.device, plan.backend)
+        flat = x.flatten(0, -2).to(plan.dtype).contiguous()
         return Rows(flat, layout.valid, layout.offsets, layout.valid is not None), layout
     if mask is not None or offsets is not None:
         raise ValueError("Rows hold their own offsets and no padding: pass neither mask nor offsets beside them")
@@ -60,7 +60,7 @@ def as_rows(x: Tensor | Rows, mask: Tensor | None, offsets: Tensor | None, dim: 
         if index.dim() != 1:
             raise ValueError(f"index must have shape [N], got {list(index.shape)}")
     layout = lay_out((x.size,), None, x.offsets, values.device, plan.backend)
-    return Rows(flat, index, layout.offsets), layout
+    return Rows(values.to(plan.dtype).contiguous(), index, layout.offsets), layout
 
 
 def lay_out(

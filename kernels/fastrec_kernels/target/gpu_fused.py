@@ -204,8 +204,8 @@ def _mlp_score_backward(
                 )
                 d_base += tl.sum(d_z1, 1)
                 d_weight = tl.dot(d_z1.to(dtype), keys, d_weight, input_precision=PRECISION)
-                through = tl.dot(tl.trans(weight), d_z1.to(dtype), input_precision=PRECISION)
-                store_tile(d_x_ptr, d_at, valid, columns, D, d_keys.to(tl.float32) + tl.trans(through))
+                through = tl.dot(tl.trans(d_z1.to(dtype)), weight, input_precision=PRECISION)
+                store_tile(d_x_ptr, d_at, valid, columns, D, d_keys.to(tl.float32) + through)
 
             piece_ptr = pieces_ptr + ((sequence + program).to(tl.int64) * candidates + candidate) * (D + H1)
             units = _afresh(units1, sample + 1)

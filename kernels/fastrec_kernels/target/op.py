@@ -17,6 +17,7 @@ from fastrec_kernels.target.weights import fold, name_gradients, unfold
 
 # The largest keys, first and second hidden layer that `mlp_score` takes.
 FUSED_SIZES = {"numba": (1024, 256, 256), "triton": (64, 128, 64)}
+FUSED_GPU_FLOAT32_SIZES = (32, 64, 32)  # larger weights would not fit in shared memory
 MAX_GPU_WIDTH = 4096  # of a hidden layer, which one block holds a row of
 
 
@@ -94,13 +95,15 @@ def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wa
 ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=3)
 
 
-def _fuses(mlp: Mlp, backend: str) -> bool:
+def _fuses(rows: Rows, mlp: Mlp, backend: str) -> bool:
     if backend == "reference" or len(mlp.layers) not in (1, 2):
         return False
     if not all(isinstance(each, Activation) and each.kind != "row_gate" for each, _, _ in mlp.layers):
         return False
     sizes = [mlp.weight.shape[1] // 4, *(layer.weight.shape[1] for layer in mlp.layers)]
-    return all(size <= limit for size, limit in zip(sizes, FUSED_SIZES[backend], strict=False))
+    single = backend == "triton" and rows.values.dtype == torch.float32
+    limits = FUSED_GPU_FLOAT32_SIZES if single else FUSED_SIZES[backend]
+    return all(size <= limit for size, limit in zip(sizes, limits, strict=False))
 
 
 def attend(
@@ -117,7 +120,7 @@ def attend(
 
     Returns pooled [B, C, P, D], the log-sum-exp [B, C, P] and the scores [N, C].
     """
-    if _fuses(mlp, backend):
+    if _fuses(rows, mlp, backend):
         layers: list[Any] = [(*each, weight, bias) for each, weight, bias in mlp.layers]  # type: ignore[misc]
         second = layers[1] if len(layers) == 2 else ("", None, None, None, None, None)
         first = (query, mlp.weight, mlp.bias, *layers[0])
@@ -129,7 +132,7 @@ def attend(
 
 def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> Tensor:
     """`reference.scores`, on checked arguments."""
-    if _fuses(mlp, backend):
+    if _fuses(rows, mlp, backend):
         return attend(rows, query, mlp, None, None, 1, False, backend)[2]
     if backend == "triton" and any(layer.weight.shape[1] > MAX_GPU_WIDTH for layer in mlp.layers):
         backend = fall_back(f"a hidden layer is wider than {MAX_GPU_WIDTH}")
