@@ -12,7 +12,7 @@ from fastrec.models.din.options import AGE_EDGES, COUNT_EDGES, DinOptions
 from fastrec.models.din.tables import Tables, rows_of
 from fastrec_kernels import collate
 
-_AGE_EDGES = np.array(AGE_EDGES)
+_AGE_EDGES = np.array([0] * (len(COUNT_EDGES) + 1) + [*AGE_EDGES])  # every age is above 0, so skips the count buckets
 _COUNT_BUCKET = np.searchsorted(COUNT_EDGES, np.arange(COUNT_EDGES[-1] + 2)).astype(np.uint8)
 
 
@@ -25,7 +25,7 @@ class Batch(NamedTuple):
     feature_rows: Tensor  # [B, F]
     key_index: Tensor  # [N]: which of the distinct keys each key is
     offsets: Tensor  # [B + 1]
-    buckets: Tensor | None  # [1 or 2, N]: each key's count bucket, then its age bucket
+    buckets: Tensor | None  # [1 or 2, N]: each key's count bucket, then its age bucket, numbered after those
     partition: Tensor | None  # [N, 1 or 2]: each key's time window, then its category group, numbered after the windows
     same_item: Tensor | None  # n * C + c wherever key n has the item of candidate c
     same_category: Tensor | None

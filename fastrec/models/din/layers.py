@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrec.models.din.options import AGE_EDGES, COUNT_EDGES
+from fastrec_kernels.context.op import context_score
 
 CONTEXT_DIM = 8
 EMPTY = -1e30  # stands for an empty partition's log-sum-exp, since -inf has no usable gradient
@@ -21,24 +22,10 @@ class ContextScore(nn.Module):
         nn.init.ones_(self.theta.bias)  # so that the buckets learn at once what holds for every item
 
     def forward(self, distinct: Tensor, category_rows: Tensor, index: Tensor, buckets: Tensor) -> Tensor:
-        """distinct keys [M, D] with their categories [M]; index [N] into them; buckets [1 or 2, N] -> [N].
-
-        Each distinct key is scored against every bucket, so a key reads two numbers and no [N, D] tensor exists.
-        """
-        with torch.autocast(distinct.device.type, enabled=False):  # gradients are summed in these tables
-            theta = self.theta(distinct)
-            if self.category is None:
-                by_count = theta @ self.count.T
-            else:
-                own = (theta * self.category.index_select(0, category_rows)).sum(1, keepdim=True)
-                by_count = torch.addmm(own, theta, self.count.T)
-            score = _pick(by_count, index, buckets[0])
-            return score if self.age is None else score + _pick(theta @ self.age.T, index, buckets[1])
-
-
-def _pick(table: Tensor, row: Tensor, column: Tensor) -> Tensor:
-    """table[row, column], with a backward pass that does not sort."""
-    return table.flatten().gather(0, torch.add(column, row, alpha=table.shape[1]))
+        """distinct keys [M, D] with their categories [M]; index [N] into them; buckets [1 or 2, N] -> [N]."""
+        by_bucket = self.count if self.age is None else torch.cat([self.count, self.age])
+        theta = self.theta.weight, self.theta.bias
+        return context_score(distinct, index, buckets, category_rows, *theta, by_bucket, self.category)
 
 
 class WindowUnions(nn.Module):

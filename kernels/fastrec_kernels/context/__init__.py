@@ -1,0 +1,1 @@
+"""EDIN's score for a key's count, age and category."""
