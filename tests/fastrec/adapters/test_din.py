@@ -75,6 +75,14 @@ def test_outputs_gradients_and_running_statistics_are_the_hosts(library, options
     assert_same_results(host(library, **options), *arguments)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("library", EVERY_LIBRARY)
+def test_on_a_gpu(library):
+    with torch.device("cuda"):
+        stock, arguments = host(library), inputs(library)
+    assert_same_results(stock, *arguments)
+
+
 @pytest.mark.parametrize(
     ("library", "options"),
     [

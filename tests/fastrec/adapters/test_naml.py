@@ -81,6 +81,15 @@ def test_any_pattern_of_padding_and_repeats(twins, data, length):
     assert_same_results(stock, tokens, fast=fast)
 
 
+@pytest.mark.gpu
+def test_on_a_gpu():
+    states = torch.cuda.get_rng_state()
+    stock, attention, tokens = encoder().cuda(), redrawn(YflylAttention(10, 7)).cuda(), texts().cuda()
+    assert_same_results(stock, tokens)
+    assert_same_results(attention, torch.randn(6, 9, 10).cuda(), tokens != 0)
+    assert torch.equal(states, torch.cuda.get_rng_state())
+
+
 def test_an_even_window_is_kept():
     report = accelerate(encoder(window=4))
     assert "window is even" in report.kept[0].detail
