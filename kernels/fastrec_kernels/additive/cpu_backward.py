@@ -10,6 +10,7 @@ from fastrec_kernels.additive.cpu_forward import has_few_rows, sequence_at
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
 from fastrec_kernels.cpu.matmul import BLOCK, accumulate, gather_rows, matmul, product_nanoseconds, row_step
+from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.cpu.panels import pack, product, sum_transposed
 from fastrec_kernels.cpu.vector import buffer, load, load_whole, splat, store, store_whole, total
 from fastrec_kernels.rows import Rows
@@ -147,7 +148,7 @@ def additive_pool_backward(
     else:
         d_weights, for_values = floats(tasks, dim, width).numpy(), (NO_FLOATS, NO_ROWS, NO_INDEX)
         if d_rows is not None:
-            for_values = pack(weight.numpy()), d_rows.values.numpy(), array_or(d_rows.index, NO_INDEX)
+            for_values = pack(weight.numpy()), on_huge_pages(d_rows.values).numpy(), array_or(d_rows.index, NO_INDEX)
         parallel(_backward, tasks, *given, *for_values, d_weights, NO_ROWS)
         sum_transposed(d_weights, d_weight.numpy())
     d_bias, d_query = d_vectors.sum(0) if tasks > 1 else d_vectors[0]

@@ -107,7 +107,7 @@ def _forward(
             matmul(x, weight, h[:, : len(bias)], bias)
         for i in range(len(x)):
             score = splat(0)
-            for j in range(0, len(bias), LANES):
+            for j in range(0, h.shape[1], LANES):
                 activation = tanh(where(lane_numbers() < len(bias) - j, load_whole(h, (i, j)), 0))
                 store_whole(h, (i, j), activation)
                 score += activation * load(query, j)

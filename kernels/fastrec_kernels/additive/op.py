@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.additive import reference
+from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.operation import Gradients, Operation, kernels
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
@@ -33,7 +34,7 @@ def _new_hidden(x: Inputs, rows: Rows) -> Tensor:
 
 def _forward(x: Inputs) -> tuple[Tensor, ...]:
     rows = Rows(*x[:4]).lean()
-    hidden = _new_hidden(x, rows)
+    hidden = on_huge_pages(_new_hidden(x, rows))
     forward = kernels("additive", x.backend).additive_pool
     return *forward(rows, x.weight, x.bias, x.query, x.keep, hidden if x.training else None), hidden
 

@@ -14,6 +14,7 @@ from fastrec_kernels.conv.dropout import Dropout, scale
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
 from fastrec_kernels.cpu.matmul import BLOCK, accumulate, matmul, product_nanoseconds, row_step
+from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.cpu.panels import pack, sum_transposed
 from fastrec_kernels.cpu.vector import Vector, buffer, load, load_whole, prefetch, splat, store, store_whole, where
 from fastrec_kernels.rows import Rows
@@ -124,7 +125,7 @@ def conv_backward(
         # In units of one row's gather, which is bound by memory.
         costs = offsets + np.arange(len(offsets)) * (dim // 24)
         if want_values:
-            d_rows = Rows(torch.zeros_like(rows.values), torch.from_numpy(words), rows.offsets)
+            d_rows = Rows(floats(*rows.values.shape).zero_(), torch.from_numpy(words), rows.offsets)
     else:
         words, offsets, members = index, np.arange(rows.size + 1), NO_INDEX
         costs, d_rows = offsets, new_gradient(rows) if want_values else None
@@ -148,7 +149,7 @@ def conv_backward(
         out.values.numpy(),
         d_out.numpy(),
         array_or(out.index, NO_INDEX),
-        NO_ROWS if d_rows is None else d_rows.values.numpy(),
+        NO_ROWS if d_rows is None else on_huge_pages(d_rows.values).numpy(),
         NO_INDEX if d_rows is None else array_or(d_rows.index, NO_INDEX),
         d_weights,
         d_biases,

@@ -3,7 +3,6 @@
 from typing import Any
 
 from numba import types
-from numba.extending import intrinsic
 
 from fastrec_kernels.conv.dropout import COLUMN_STEP, MIX_FIRST, MIX_SECOND, ROW_STEP, Dropout, scale, threshold
 from fastrec_kernels.cpu import emit
@@ -26,7 +25,7 @@ def draws(dropout: Dropout) -> tuple[Draw, Draw]:
     )
 
 
-@intrinsic
+@emit.intrinsic
 def _kept(_: Any, seed: Any, row: Any, column: Any, least: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         def constant(value: int) -> Any:

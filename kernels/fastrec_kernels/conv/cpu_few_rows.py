@@ -97,7 +97,7 @@ def conv_backward(
         d_weight = floats(filters, dim, window)
         product(d_z.T, _unfold(rows.values.numpy(), *folding), d_weight.numpy().reshape(filters, -1))
     if want_values:
-        d_values, d_windows = torch.zeros_like(rows.values), np.empty((rows.size, dim * window), np.float32)
+        d_values, d_windows = floats(*rows.values.shape).zero_(), np.empty((rows.size, dim * window), np.float32)
         product(d_z, weight.numpy().reshape(filters, -1), d_windows)
         _fold(d_windows, *folding, d_values.numpy())
     return d_values, d_weight, torch.from_numpy(d_z.sum(0))

@@ -9,6 +9,7 @@ from torch import Tensor
 from fastrec_kernels.backends import Plan
 from fastrec_kernels.conv import reference
 from fastrec_kernels.conv.dropout import Dropout
+from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import Layout
@@ -63,6 +64,7 @@ def _allocate(x: ConvInputs) -> tuple[Tensor, ...]:
 
 def _forward(x: ConvInputs) -> tuple[Tensor, ...]:
     rows, (out,) = Rows(*x[:4]).lean(), _allocate(x)
+    on_huge_pages(out)
     if x.in_place and rows.masked:
         out.zero_()
     dropout = Dropout(x.before, x.after, x.seeds)

@@ -3,9 +3,12 @@
 from typing import Any
 
 from llvmlite import ir
+from numba import extending
 from numba.core import cgutils
 
 from fastrec_kernels.cpu.host import LANES
+
+intrinsic: Any = extending.intrinsic  # untyped: callers leave out the first argument, which its own hints demand
 
 FLOAT, INT, SIZE = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 FLOATS, INTS, BITS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES), ir.VectorType(ir.IntType(1), LANES)

@@ -5,7 +5,7 @@ import platform
 import numba
 from numba.core.codegen import get_host_cpu_features
 
-_requested = numba.config.CPU_FEATURES
+_requested = numba.config.CPU_FEATURES  # type: ignore[attr-defined]
 _features = set((get_host_cpu_features() if _requested is None else _requested).split(","))
 
 LANES = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4  # float32 values in a register

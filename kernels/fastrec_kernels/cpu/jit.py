@@ -22,24 +22,24 @@ _OPTIONS: dict[str, Any] = {
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
 }
+_INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 
 
 def jit(function: Callable[..., Any]) -> Any:
     """Compile a function that Python calls: on first use, without the GIL, and cached on disk."""
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(name_closure(function))
-    if not numba.config.DISABLE_JIT:
-        dispatcher._cache = disk_cache(function)
+    dispatcher: Any = numba.njit(nogil=True, **_OPTIONS)(name_closure(function))
+    dispatcher._cache = disk_cache(function)
     return dispatcher
 
 
 def helper(function: Callable[..., Any]) -> Any:
     """Compile a function that only other compiled functions call. It is inlined, and cached as part of them."""
-    return numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)(name_closure(function))
+    return numba.njit(forceinline=True, **_INNER_OPTIONS)(name_closure(function))
 
 
 def routine(function: Callable[..., Any]) -> Any:
     """A helper that is too large to inline at every call."""
-    return numba.njit(no_cpython_wrapper=True, **_OPTIONS)(name_closure(function))
+    return numba.njit(**_INNER_OPTIONS)(name_closure(function))
 
 
 _addresses: dict[Any, dict[int, int]] = {}  # of each kernel's builds, by the type code of their arguments

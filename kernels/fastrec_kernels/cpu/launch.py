@@ -1,14 +1,13 @@
 """Starts a compiled kernel on an OpenMP team from machine code, so that no thread of the team needs the GIL."""
 
 import zlib
-from typing import Any
+from typing import Any, cast
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
-from fastrec_kernels.cpu.emit import INT, SIZE
+from fastrec_kernels.cpu.emit import INT, SIZE, intrinsic
 
 _WORKER = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t])
 _START_TEAM = ir.FunctionType(ir.VoidType(), [_WORKER.as_pointer(), cgutils.voidptr_t, INT, INT])  # GOMP_parallel
@@ -26,7 +25,7 @@ def type_code(_: Any, args: Any) -> Any:
 def _borrowed(context: Any, builder: Any, kind: Any, value: Any) -> Any:
     """The value with arrays that count no references: the threads would fight over the counters."""
     if isinstance(kind, types.BaseTuple):
-        parts = zip(kind, cgutils.unpack_tuple(builder, value), strict=True)
+        parts = zip(cast(Any, kind), cgutils.unpack_tuple(builder, value), strict=True)
         return context.make_tuple(builder, kind, [_borrowed(context, builder, *part) for part in parts])
     if isinstance(kind, types.Array):
         array = context.make_array(kind)(context, builder, value)

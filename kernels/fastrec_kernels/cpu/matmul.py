@@ -59,7 +59,7 @@ def multiply(a: tuple, b: tuple, c: tuple, start: tuple, rows: int, depth: int, 
 
 
 @helper
-def _rows_of(array: np.ndarray | None) -> tuple[int, int]:
+def _rows_of(array: np.ndarray | None) -> tuple:
     if array is None:
         return 0, 0
     return np.intp(array.ctypes.data), array.strides[0] if array.ndim == 2 else 0

@@ -15,7 +15,7 @@ LARGE_WEIGHT = 2**16  # elements. Packing a smaller one costs less than the extr
 
 
 @jit
-def _to_next_line(raw: Array) -> int:
+def _to_next_line(raw: Array) -> np.intp:
     return -np.intp(raw.ctypes.data) // 4 % LINE
 
 

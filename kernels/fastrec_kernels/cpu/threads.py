@@ -32,7 +32,7 @@ def thread_count() -> int:
     if _forked:
         return 1
     torch = sys.modules.get("torch")
-    return torch.get_num_threads() if torch else numba.config.NUMBA_NUM_THREADS
+    return torch.get_num_threads() if torch else numba.config.NUMBA_NUM_THREADS  # type: ignore[attr-defined]
 
 
 def task_count(nanoseconds: float) -> int:

@@ -4,10 +4,9 @@ from typing import Any, NamedTuple
 
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from fastrec_kernels.cpu import emit
-from fastrec_kernels.cpu.emit import SIZE
+from fastrec_kernels.cpu.emit import SIZE, intrinsic
 from fastrec_kernels.cpu.host import LANES, REGISTERS
 
 # The rows of a tile that is 1, 2, ... vectors wide. Its sums, one row of B and one element of A fill the registers.

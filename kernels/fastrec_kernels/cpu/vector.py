@@ -12,10 +12,11 @@ from typing import Any
 
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 from fastrec_kernels.cpu import emit
+from fastrec_kernels.cpu.emit import intrinsic
 from fastrec_kernels.cpu.host import LANES
 
 Vector = Any  # for annotations: the type exists only in compiled code

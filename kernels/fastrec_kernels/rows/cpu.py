@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
+from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.cpu.vector import load, store
 
 NO_INDEX, NO_MASK, NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.bool_), np.empty(0, np.float32)
@@ -23,7 +24,7 @@ def array_or(tensor: Tensor | None, absent: np.ndarray) -> np.ndarray:
 
 def floats(*shape: int) -> Tensor:
     """Uninitialised, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=torch.float32, device=_CPU)
+    return on_huge_pages(torch.empty(shape, dtype=torch.float32, device=_CPU))
 
 
 @helper
@@ -113,7 +114,7 @@ def _sum_groups(
 
 
 def scatter_sum(d: Tensor, index: Tensor, size: int) -> Tensor:
-    out = d.new_zeros(size, d.shape[1])
+    out = floats(size, d.shape[1]).zero_()
     tasks = task_count(d.shape[0] * (4 + d.shape[1] / 4))
     parallel(_sum_groups, tasks, d.numpy(), *group(index.numpy(), size)[:3], out.numpy())
     return out
