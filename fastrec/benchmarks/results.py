@@ -1,7 +1,7 @@
 """What a benchmark run records, what follows from it, and its JSON file."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -161,7 +161,7 @@ class Report:
 def _read_result(entry: dict[str, Any]) -> Result:
     targets = [Target(target["kind"], target["value"], target["baseline"]) for target in entry["targets"]]
     measurements = [Measurement(**m | {"timing": m["timing"] and Timing(**m["timing"])}) for m in entry["measurements"]]
-    return Result(**entry | {"targets": targets, "measurements": measurements})
+    return replace(Result(**entry), targets=targets, measurements=measurements)
 
 
 def _ratio(above: float | None, below: float | None) -> float | None:

@@ -132,7 +132,7 @@ def _profile_table(call: Callable[[], object], device: torch.device, calls: int 
     rows = [
         (event.self_device_time_total if on_gpu else event.self_cpu_time_total, event.count, event.key)
         for event in profiler.key_averages()
-        if not on_gpu or event.device_type != torch.autograd.DeviceType.CPU
+        if not on_gpu or not (event.device_type == torch.autograd.DeviceType.CPU or event.is_user_annotation)
     ]
     total = sum(row[0] for row in rows), sum(row[1] for row in rows), "all kernels" if on_gpu else "all operations"
     shown = [total, *sorted(rows, reverse=True)[:20]]

@@ -15,7 +15,7 @@ from fastrec.benchmarks.case import Contender, Outputs, Setup
 from fastrec.benchmarks.contenders import backend_of, compiled, without_dropout
 from fastrec.benchmarks.results import COMPILED, FASTREC, REFERENCE
 from fastrec.training import Runtime, Stepper
-from fastrec.training.transfer import to_device
+from fastrec.training.transfer import map_tensors, to_device
 
 BATCHES = 4  # every contender goes round the same ones
 LEARNING_RATE = 2e-4
@@ -31,6 +31,11 @@ def draw_jobs(count: int, batch: int, seed: int) -> list[np.ndarray]:
     """The sample numbers of each batch."""
     rng = np.random.default_rng(seed)
     return [rng.choice(count, batch, replace=batch > count) for _ in range(BATCHES)]
+
+
+def _move_each(batch: Any, device: torch.device) -> Any:
+    """`to_device` makes views of one buffer, and torch.compile would specialise on where each lies in it."""
+    return map_tensors(lambda tensor: tensor.to(device), batch)
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Steps:
         @cache
         def start() -> tuple[Stepper, Iterator[Any]]:
             stepper = Stepper(deepcopy(model), self._batch_loss, LEARNING_RATE, self.runtime)
-            return stepper, self._batches(build)
+            return stepper, self._batches(build, to_device)
 
         def run() -> Tensor:
             stepper, batches = start()
@@ -80,7 +85,7 @@ class Steps:
                 trained = deepcopy(model).to(self.setup.device)
                 optimizer = torch.optim.Adam(trained.parameters(), LEARNING_RATE, fused=True)
                 forward = trained if name == role else compiled(trained, self.setup, dynamic=None)
-                return forward, optimizer, self._batches(build)
+                return forward, optimizer, self._batches(build, _move_each)
 
             def run() -> Tensor:
                 forward, optimizer, batches = start()
@@ -104,10 +109,10 @@ class Steps:
     def _batch_loss(self, model: Callable[..., Tensor], batch: Any) -> Tensor:
         return self.loss(model(batch), batch)
 
-    def _batches(self, build: Callable[[np.ndarray], Any]) -> Iterator[Any]:
+    def _batches(self, build: Callable[[np.ndarray], Any], move: Callable[[Any, torch.device], Any]) -> Iterator[Any]:
         if self.setup.device.type == "cpu":
             return map(build, cycle(self.jobs))
-        return cycle([to_device(build(job), self.setup.device) for job in self.jobs])
+        return cycle([move(build(job), self.setup.device) for job in self.jobs])
 
     def _contender(
         self, name: str, role: str, model: nn.Module, build: Callable[[np.ndarray], Any], run: Callable[[], Tensor]

@@ -66,6 +66,8 @@ def bench(
         torch.set_num_threads(threads)
 
     report = Report(machine.describe(setup, machine.prepare_process(not default_allocator)))
+    if json and not json.is_file():
+        report.write(json)  # a path that cannot be written shows now
     report.limits = None if tiny else machine.measure_limits(setup)
     terminal.print_machine(report)
     for case in chosen:

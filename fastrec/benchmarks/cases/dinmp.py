@@ -49,6 +49,8 @@ def _loss(logits: Tensor, batch: object) -> Tensor:
 def _log(setup: Setup, data: str, users: int, items: int, history: int) -> EventLog:
     if data not in ("journey", "synthetic"):
         raise ValueError(f"data must be journey or synthetic, not {data!r}")
+    if data == "journey" and (users, items, history) != tuple(LIKE_JOURNEY.values()):
+        raise ValueError("Complete Journey has its own users, items and history: add --shape data=synthetic")
     return read_journey() if data == "journey" else synthetic_log(users, items, CATEGORIES, history, seed=setup.seed)
 
 
