@@ -1,6 +1,7 @@
 """Builds an `EventLog` from batches of rows, holding only their codes and times."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,15 +55,14 @@ class LogBuilder:
     def add(self, rows: Rows) -> None:
         """Append a batch."""
         check_size(len(self) + len(rows.time))
-        self._users.add(rows.user)
-        self._items.add(rows.item)
         self._time += rows.time.tobytes()
-        if rows.category is not None:
-            self._categories.add(rows.category)
         if self._label is not None and rows.label is not None:
             self._label += rows.label.tobytes()
-        for encoder, values in zip(self._features.values(), rows.features, strict=True):
-            encoder.add(values)
+        encoders = self._items, self._users, self._categories, *self._features.values()
+        ids = zip(encoders, (rows.item, rows.user, rows.category, *rows.features), strict=True)
+        with ThreadPoolExecutor(pa.cpu_count()) as pool:  # Arrow hashes without the GIL
+            for job in [pool.submit(encoder.add, values) for encoder, values in ids if values is not None]:
+                job.result()
 
     def finish(self, left_out: dict[str, int], column_names: dict[str, str]) -> EventLog:
         """Return the log. The builder is spent afterwards."""
@@ -80,6 +80,7 @@ class LogBuilder:
         for name, encoder in self._features.items():
             features[name], columns[f"feature {name}"] = encoder.finish()
         users, columns["user"] = self._users.finish()
+        pa.default_memory_pool().release_unused()  # the hash tables' memory, before the peak
         offsets = _sort_rows(columns, len(users))
 
         rows = _all_rows(offsets, columns, list(features)) if len(columns) > 3 else None
@@ -106,18 +107,16 @@ class LogBuilder:
 
 def _sort_rows(columns: dict[str, np.ndarray], users: int) -> np.ndarray:
     """Sort the columns in place of the old ones, and return the offsets that replace the user column."""
-
-    def reorder(order: np.ndarray) -> None:
+    keys = "time", "item", "category"
+    # Rows that differ only in a label or a feature must not keep the file's order either.
+    if extras := [name for name in columns if name not in ("user", *keys)]:
+        order = np.lexsort([columns[name] for name in extras])
         for name in columns:
             columns[name] = columns[name][order]
-
-    # Rows that differ only in a label or a feature must not keep the file's order either.
-    if extras := [name for name in columns if name not in ("user", "time", "item", "category")]:
-        reorder(np.lexsort([columns[name] for name in extras]))
-    offsets, order = behavior.order_events(
-        columns.pop("user"), users, columns["time"], columns["item"], columns["category"]
-    )
-    reorder(order)
+    offsets, order = behavior.group_by_user(columns.pop("user"), users)
+    columns.update(zip(keys, behavior.sort_histories(offsets, order, *map(columns.pop, keys)), strict=True))
+    for name in extras:
+        columns[name] = columns[name][order]
     return offsets
 
 

@@ -85,13 +85,13 @@ class EventLog:
         """Map a prepared folder into memory. `verify` reads it once, to compare its checksums."""
         from fastrec.data.events.store import open_store
 
-        return open_store(Path(folder), verify)
+        return open_store(Path(folder).expanduser(), verify)
 
     def save(self, folder: str | PathLike[str]) -> None:
         """Write a prepared folder. An earlier one there is replaced only once the new one is whole."""
         from fastrec.data.events.store import save_store
 
-        save_store(self, Path(folder))
+        save_store(self, Path(folder).expanduser())
 
     def __reduce__(self) -> tuple[Any, tuple[Any, ...]]:
         if self.origin is None:

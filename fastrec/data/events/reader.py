@@ -23,8 +23,8 @@ from fastrec.data.events.vocabulary import TEXT, UNKNOWN, as_text
 
 def read_log(origin: Any, columns: Columns) -> EventLog:
     """See `EventLog.read`."""
-    if isinstance(origin, str | os.PathLike) and is_store(Path(origin)):
-        return _open_prepared(Path(origin), columns)
+    if isinstance(origin, str | os.PathLike) and is_store(folder := Path(origin).expanduser()):
+        return _open_prepared(folder, columns)
     source = Source(origin)
     category = columns.category if columns.items is None else None
     required = [columns.user, columns.item, columns.time, *filter(None, (category, columns.label)), *columns.features]
@@ -39,7 +39,8 @@ def read_log(origin: Any, columns: Columns) -> EventLog:
     names = {role: str(name) for role in ("user", "item", "time", "category") if (name := getattr(columns, role))}
     log = builder.finish({reason: rows for reason, rows in request.left_out.items() if rows}, names)
     if not len(log):
-        raise LogError(f"{source.name} holds no {'positive rows' if log.labelled else 'events'}: {log.describe()}")
+        detail = f": {log.describe()}" if log.left_out else ""
+        raise LogError(f"{source.name} holds no {'positive rows' if len(log.samples) else 'events'}{detail}")
     if catalog is not None and (log.category == log.unknown_category).all():
         raise LogError(
             f"{Source(columns.items).name} gives a category to none of the log's items, "

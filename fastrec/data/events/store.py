@@ -77,7 +77,11 @@ def _write(log: EventLog, folder: Path) -> None:
         "arrays": entries,
     }
     with atomic_file(folder / MANIFEST) as draft:
-        draft.write_text(json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1), "utf-8")
+        try:
+            draft.write_text(json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1), "utf-8")
+        except OSError:
+            shutil.rmtree(folder / name, ignore_errors=True)  # on a full disk, the space matters
+            raise
 
 
 def _arrays_of(log: EventLog) -> dict[str, np.ndarray]:

@@ -36,7 +36,7 @@ def as_arrow(values: Any) -> pa.Array:
 
 def _is_missing(value: Any) -> bool:
     try:
-        return not pa.scalar(value, from_pandas=True).is_valid
+        return not isinstance(value, str | int) and not pa.scalar(value, from_pandas=True).is_valid
     except (pa.ArrowException, OverflowError):
         return False
 

@@ -5,7 +5,7 @@ that codes and offsets are in range: `fastrec.EventLog` does, where they enter.
 """
 
 from fastrec_kernels.behavior.ids import deduplicate, find_sorted
-from fastrec_kernels.behavior.index import NEVER, first_categories, index_events, order_events
+from fastrec_kernels.behavior.index import NEVER, first_categories, group_by_user, index_events, sort_histories
 from fastrec_kernels.behavior.key_vectors import Events, find_cuts, key_vectors, last_events, pad
 from fastrec_kernels.behavior.negatives import draw_negatives
 from fastrec_kernels.behavior.partitions import frequent_groups, time_partition, time_windows
@@ -19,11 +19,12 @@ __all__ = [
     "find_sorted",
     "first_categories",
     "frequent_groups",
+    "group_by_user",
     "index_events",
     "key_vectors",
     "last_events",
-    "order_events",
     "pad",
+    "sort_histories",
     "time_partition",
     "time_windows",
 ]

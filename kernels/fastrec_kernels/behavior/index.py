@@ -7,14 +7,10 @@ from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_
 NEVER = 2**31 - 1  # the next position of an event that has none
 
 
-def order_events(
-    user: np.ndarray, users: int, time: np.ndarray, item: np.ndarray, category: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return the users' offsets, and the stable int32 order that sorts events by (user, time, item, category)."""
+def group_by_user(user: np.ndarray, users: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the users' offsets, and the stable int32 order that sorts events by user."""
     offsets, order = np.zeros(users + 1, np.int64), np.empty(len(user), np.int32)
     _group_by_user(user, offsets, order)
-    longest = int(np.diff(offsets).max(initial=0))
-    parallel(_sort_histories, task_count(nanoseconds=50 * len(user)), offsets, longest, time, item, category, order)
     return offsets, order
 
 
@@ -30,16 +26,30 @@ def _group_by_user(user: np.ndarray, offsets: np.ndarray, order: np.ndarray) -> 
         order[offsets[user[event]]] = event
 
 
+def sort_histories(
+    offsets: np.ndarray, order: np.ndarray, time: np.ndarray, item: np.ndarray, category: np.ndarray
+) -> tuple[np.ndarray, ...]:
+    """Sort each user's part of `order` stably by (time, item, category), and return those columns in that order."""
+    longest = int(np.diff(offsets).max(initial=0))
+    columns = np.empty_like(time), np.empty_like(item), np.empty_like(category)
+    tasks = task_count(nanoseconds=50 * len(order))
+    parallel(_sort_histories, tasks, offsets, longest, order, time, item, category, *columns)
+    return columns
+
+
 @jit
 def _sort_histories(
     task: int,
     tasks: int,
     offsets: np.ndarray,
     longest: int,
+    order: np.ndarray,
     time: np.ndarray,
     item: np.ndarray,
     category: np.ndarray,
-    order: np.ndarray,
+    sorted_time: np.ndarray,
+    sorted_item: np.ndarray,
+    sorted_category: np.ndarray,
 ) -> None:
     records, spare = np.empty((longest, 3), np.int64), np.empty((longest, 3), np.int64)  # time, tie-break, event
     first_user, last_user = share_segments(offsets, task, tasks)
@@ -53,7 +63,9 @@ def _sort_histories(
             _merge_runs(records, spare, len(history), run)
             records, spare, run = spare, records, 2 * run
         for i in range(len(history)):
-            history[i] = records[i, 2]
+            event = offsets[user] + i
+            sorted_time[event], history[i] = records[i, 0], records[i, 2]
+            sorted_item[event], sorted_category[event] = records[i, 1] >> 32, records[i, 1] & 0xFFFFFFFF
 
 
 @helper

@@ -138,12 +138,16 @@ def _fill(
     first, last = share_segments(work, task, tasks)
     for i in range(first, last):
         rows = slice(offsets[order[i]], offsets[order[i] + 1])
-        chosen = key_count[rows]  # holds positions until the counts, gathered last, replace them
+        chosen = key_count[rows]  # holds the events' positions until their counts replace them
         _choose_events(next_same, start[i], stop[i], chosen)
-        _gather(item, chosen, key_item[rows])
-        _gather(time, chosen, key_time[rows])
-        _gather(category, chosen, key_category[rows])
-        _gather(count, chosen, chosen)
+        items, times, categories = key_item[rows], key_time[rows], key_category[rows]
+        for row in range(len(chosen)):
+            event = np.uint32(chosen[row])
+            items[row], chosen[row] = item[event], count[event]
+            if len(key_time):  # a column that is not wanted is empty
+                times[row] = time[event]
+            if len(key_category):
+                categories[row] = category[event]
 
 
 @helper
@@ -158,12 +162,6 @@ def _choose_events(next_same: np.ndarray, start: int, stop: int, chosen: np.ndar
         chosen[row] = event
         row += np.uint64(next_same[event] >= stop)
         event += np.uint64(1)
-
-
-@helper
-def _gather(column: np.ndarray, positions: np.ndarray, out: np.ndarray) -> None:
-    for row in range(len(out)):  # none, for a column that is not wanted
-        out[row] = column[np.uint32(positions[row])]
 
 
 def pad(values: np.ndarray, offsets: np.ndarray, length: int | None = None, side: str = "right") -> np.ndarray:

@@ -1,6 +1,7 @@
 """CSV, TSV and their kin. Every value is text, and every row knows its line."""
 
 import csv
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
@@ -36,11 +37,12 @@ class Dialect(NamedTuple):
         return csv.reader(translated, delimiter=self.delimiter, skipinitialspace=True, strict=strict)
 
     def fields(self, line: str) -> list[str]:
-        """Split one line by itself."""
+        """Split one line by itself. There are no fields if it ends inside quotes."""
         try:
-            return [field.strip() for field in next(self.reader([line]))]
+            fields = next(self.reader([line]))
         except csv.Error:
             return []
+        return [] if fields and fields[-1].endswith("\n") else [field.strip() for field in fields]
 
 
 def read_delimited(lines: Lines, request: Request) -> Iterator[Chunk]:
@@ -100,7 +102,9 @@ def _parse_regular(text: str, dialect: Dialect, width: int) -> pa.Table | None:
     """Parse a block in which each line is one row of the right width, at Arrow's speed. Return None for any other."""
     if '"' in text:
         last_line = text[text.rfind("\n", 0, -1) + 1 :]
-        if last_line.count('"') % 2 or f'{dialect.sep} "' in text:  # a row that goes on, or a space before a quote
+        if '"' in last_line and not dialect.fields(last_line):  # the row goes on in the next block
+            return None
+        if ' "' in text and re.search(re.escape(dialect.sep) + ' +"', text):  # Arrow would keep these quotes
             return None
     names = list(map(str, range(width)))
     data = text.replace(dialect.sep, dialect.delimiter).encode()
@@ -139,7 +143,7 @@ def _parse_irregular(
                 fields = next(reader)
             except csv.Error:
                 # Text after a closing quote is harmless, and Arrow reads it too.
-                fields = dialect.fields(block[at]) if block[at].count('"') % 2 == 0 else None
+                fields = dialect.fields(block[at]) or None
                 following = None
             else:
                 following = start + reader.line_num
@@ -149,8 +153,7 @@ def _parse_irregular(
                 values += fields
                 numbers.append(first + at)
             else:
-                cause = "a quote is never closed" if fields is None else f"expected {width} fields, found {len(fields)}"
-                request.malformed(f"{lines.name}, line {first + at}", f"{cause} in {quoted(block[at].strip(), 200)}")
+                request.malformed(f"{lines.name}, line {first + at}", _cause(block[at], fields, width))
                 following = None
             if following is None:
                 at += 1
@@ -159,6 +162,13 @@ def _parse_irregular(
     lines.unread(block[at:])
     columns = {str(i): pa.array(values[i::width], pa.string()) for i in range(width)}
     return pa.table(columns), np.array(numbers, np.int64)
+
+
+def _cause(line: str, fields: list[str] | None, width: int) -> str:
+    if not fields and len(line) > csv.field_size_limit():
+        return f"a value is longer than the limit of {csv.field_size_limit():,} characters"
+    cause = "a quote is never closed" if fields is None else f"expected {width} fields, found {len(fields)}"
+    return f"{cause} in {quoted(line.strip(), 200)}"
 
 
 def _only_padding_differs(fields: list[str], named: int, width: int) -> bool:

@@ -49,8 +49,9 @@ class Lines:
             position = error.start
         if position >= 0:
             line = self.number + text.count("\n", 0, position)
+            cause = "a NUL character is not" if text[position] == "\0" else "this is not"
             raise LogError(
-                f"{self.name}, line {line}: this is not {self._stream.encoding.removesuffix('-sig').upper()} text. "
+                f"{self.name}, line {line}: {cause} {self._stream.encoding.removesuffix('-sig').upper()} text. "
                 "Save the file as CSV in UTF-8, or name its encoding, as in --encoding cp1252 or --encoding utf-16"
             )
 

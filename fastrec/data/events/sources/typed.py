@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
+from fastrec.data.events.builder import check_size
 from fastrec.data.events.sources.chunk import Chunk, Request
 from fastrec.data.events.vocabulary import as_arrow
 
@@ -18,6 +19,7 @@ FRAME = "the data frame"
 def read_parquet(path: Path, request: Request) -> Iterator[Chunk]:
     """Yield the requested columns in batches. Rows count from 1."""
     with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+        check_size(file.metadata.num_rows)
         names = file.schema_arrow.names
         kept = [names[i] for i in _kept_columns(names, request, str(path))]
         yield from _numbered(file.iter_batches(BATCH_ROWS, columns=kept), request, str(path), first=1)
