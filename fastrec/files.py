@@ -15,6 +15,8 @@ def require_vacant(path: PathLike, advice: str = "choose another path or remove 
     path = Path(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} already exists: {advice}")
+    if path.is_dir() and (os.path.ismount(path) or path.samefile(".")):  # neither survives being renamed over
+        raise OSError(f"{path} is the working folder or a mount point: name a new folder inside it")
 
 
 @contextmanager
@@ -29,8 +31,8 @@ def atomic_folder(path: PathLike) -> Iterator[Path]:
 @contextmanager
 def atomic_file(path: PathLike) -> Iterator[Path]:
     """Yield a path to write to, which replaces the file `path` when the block succeeds."""
-    if Path(path).is_dir():
-        raise IsADirectoryError(f"{path} is a folder: give the name of a file")
+    if Path(path).exists() and not Path(path).is_file():
+        raise OSError(f"{path} is a folder, a device or a pipe: give the name of a file")
     with _draft_of(path) as draft:
         yield draft
 

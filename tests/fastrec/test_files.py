@@ -1,3 +1,5 @@
+import os
+
 import pytest
 
 from fastrec.files import atomic_file, atomic_folder
@@ -36,3 +38,16 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
         raise OSError("disk full")
     assert target.read_text() == "old"
     assert list(tmp_path.iterdir()) == [target]
+
+
+def test_the_working_folder_is_not_replaced(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(OSError, match="new folder inside it"), atomic_folder("."):
+        pass
+
+
+def test_a_pipe_is_not_replaced(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with pytest.raises(OSError, match="name of a file"), atomic_file(tmp_path / "pipe"):
+        pass
+    assert (tmp_path / "pipe").is_fifo()

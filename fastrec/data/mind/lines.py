@@ -48,8 +48,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
-    """Each row's line number and wanted fields. Quotes mean nothing: MIND's texts hold unbalanced ones."""
-    rows: Iterator[tuple[int, list[str]]] = ((number, line.split("\t")) for number, line in numbered_lines(path))
+    """Each row's line number and wanted fields. A wanted column that a row lacks is empty."""
+    rows = ((number, _fields(line)) for number, line in numbered_lines(path))
     opening = list(islice(rows, HEADER_WITHIN))
     positions, width, least = [column.position for column in layout.wanted], layout.width, layout.least
     for skipped, (number, fields) in enumerate(opening):
@@ -72,6 +72,14 @@ def read_rows(path: Path, layout: Layout) -> Iterator[tuple[int, list[str]]]:
         yield number, [fields[position].strip() if 0 <= position < len(fields) else "" for position in positions]
     if empty:
         raise ValueError(f"{path} has no rows")
+
+
+def _fields(line: str) -> list[str]:
+    """MIND's texts hold unbalanced quotes, so quotes count only in a row that starts with one."""
+    fields = line.rstrip("\n").split("\t")
+    if not line.startswith('"'):
+        return fields
+    return [field[1:-1].replace('""', '"') if field[:1] == field[-1:] == '"' else field for field in fields]
 
 
 def _positions_in_header(fields: list[str], layout: Layout) -> list[int] | None:

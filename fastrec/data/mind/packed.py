@@ -22,7 +22,7 @@ class Packed:
 
     @classmethod
     def of(cls, values: np.ndarray, lengths: np.ndarray) -> "Packed":
-        packed = cls(np.require(values, np.int32, "CW"), offsets_of(lengths))
+        packed = cls(np.require(values, np.int32, ["C", "W"]), offsets_of(lengths))
         if packed.offsets[-1] != len(values) or np.any(lengths < 0):
             raise ValueError(f"the lengths do not divide {len(values)} values into sequences")
         return packed

@@ -1,8 +1,9 @@
 """Reads news.tsv and behaviors.tsv."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -85,13 +86,13 @@ def read_impressions(
     plain = pa.array(article_ids, pa.large_string())
     # One look-up finds both the article and its label.
     spellings = pa.array([article + suffix for suffix in ("-0", "-1", "") for article in article_ids], plain.type)
-    rows = read_rows(path, BEHAVIORS)
+    rows: Iterator[tuple[Any, list[Any]]] = read_rows(path, BEHAVIORS)
     ids: list[str] = []
     histories, candidates, clicked = [], [], []
     with progress_bar(f"Reading {path.name}", None) as update:
-        while chunk := list(islice(rows, ROWS_PER_CHUNK)):
-            lines, fields = zip(*chunk, strict=True)
-            chunk_ids, history_text, candidate_text = zip(*fields, strict=True)
+        # One flat list: a list for every row would keep the garbage collector busy for half of the time.
+        while chunk := [cell for line, fields in islice(rows, ROWS_PER_CHUNK) for cell in (line, *fields)]:
+            lines, chunk_ids, history_text, candidate_text = (chunk[column::4] for column in range(4))
 
             def refuse(row: int, reason: str, lines: Sequence[int] = lines) -> ValueError:
                 return ValueError(f"{path}, line {lines[row]}: {reason}")
@@ -110,7 +111,7 @@ def read_impressions(
                 raise refuse(int(spelled.row_of(position)), f"{reason}, by `fastrec predict`")
             candidates.append(Packed(article, spelled.offsets))
             clicked.append(label == 1)
-            update(advance=len(chunk))
+            update(advance=len(lines))
     all_clicked = np.concatenate(clicked) if labels else None
     return Impressions(ids, Packed.concatenate(histories), Packed.concatenate(candidates), all_clicked)
 

@@ -29,7 +29,7 @@ def rank_candidates(split: Split, scores: np.ndarray) -> Packed:
     for first in range(0, len(candidates), IMPRESSIONS_PER_CHUNK):
         offsets = candidates.offsets[first : first + IMPRESSIONS_PER_CHUNK + 1]
         chunk, lengths = slice(offsets[0], offsets[-1]), np.diff(offsets)
-        # One sort of (impression, score, tiebreak) packed into 64 bits is ten times as fast as `np.lexsort`.
+        # One sort of (impression, score, tiebreak) packed into 64 bits is much quicker than `np.lexsort`.
         impression = np.arange(len(lengths), dtype=np.uint64).repeat(lengths)
         keys = impression << 48 | _falling_order(scores[chunk]) << 16 | tiebreak[candidates.values[chunk]]
         ranks[chunk][keys.argsort()] = np.arange(chunk.start, chunk.stop) - offsets[:-1].repeat(lengths) + 1
@@ -51,7 +51,9 @@ def ranking_metrics(ranks: Packed, clicked: np.ndarray) -> dict[str, float]:
     impression, rank = ranks.row_of(positions), ranks.values[positions].astype(np.float64)
     clicks = np.bincount(impression, minlength=len(ranks))
     scored = (clicks > 0) & (clicks < ranks.lengths)
-    counts = {"impressions": int(scored.sum())} | ({} if scored.all() else {"left_out": int((~scored).sum())})
+    counts: dict[str, float] = {"impressions": int(scored.sum())}
+    if not scored.all():
+        counts["left_out"] = int((~scored).sum())
     if not scored.any():
         return counts
     clicks, others = clicks[scored], (ranks.lengths - clicks)[scored]

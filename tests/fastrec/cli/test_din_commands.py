@@ -9,9 +9,9 @@ import pytest
 from fastrec.data.events import DAY, EventLog
 from fastrec.training import Run
 from fastrec.training.din import DEFAULT_SETTINGS, Recommender
-from tests.fastrec.training.test_ranks import assert_same_run, torchrun
 from tests.support.cli import fastrec
 from tests.support.din_logs import START, random_events
+from tests.support.ranks import assert_same_run, torchrun
 
 SMALL_MODEL = "--item-dim", 5, "--category-dim", 3, "--hidden", "12,6", "--head", 10
 COLUMNS = "--user", "who", "--item", "what", "--time", "when", "--category", "kind"

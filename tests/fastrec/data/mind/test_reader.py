@@ -22,6 +22,7 @@ SPELLINGS = {
     "empty rows": lambda text, header: "\n" + text.replace("\n", "\n\t\t\t\t\n \n"),
     "trailing tabs": lambda text, header: text.replace("\n", "\t\t\n"),
     "padded": lambda text, header: text.replace("\t", " \t "),
+    "quoted": lambda text, header: '"' + text.replace('"', '""').replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
     "header": lambda text, header: f"{header}\n{text}",
     "title and header": lambda text, header: f"Export\t\t\t\t\n\n{header.upper()}\n{text}",
     "reordered": lambda text, header: "".join(
