@@ -30,6 +30,9 @@ def _command(model: str, summary: str) -> Callable[..., None]:
         seed: options.Seed = 0,
         resume: options.Resume = False,
         validate_every: options.ValidateEvery = None,
+        validation_samples: Annotated[
+            int | None, Option(help="Samples in a validation. By default 50,000, or fewer if histories are very long.")
+        ] = None,
         checkpoint_every: options.CheckpointEvery = None,
         device: options.Device = "auto",
         dtype: options.Dtype = "fp32",
@@ -95,7 +98,17 @@ def _command(model: str, summary: str) -> Callable[..., None]:
             weighted=weighted,
             combine=combine,
         )
-        train_din(data, out, model_options, settings, columns, runtime=Runtime.start(device, dtype), resume=resume)
+        runtime = Runtime.start(device, dtype)
+        train_din(
+            data,
+            out,
+            model_options,
+            settings,
+            columns,
+            validation_samples=validation_samples,
+            runtime=runtime,
+            resume=resume,
+        )
         say(f"Wrote {out}")
 
     train.__doc__ = summary

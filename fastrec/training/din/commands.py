@@ -13,7 +13,7 @@ from fastrec.models.din import DinOptions
 from fastrec.progress import say
 from fastrec.training.din.output import SCORE, write_scores
 from fastrec.training.din.periods import Periods, check_period
-from fastrec.training.din.recommender import Recommender
+from fastrec.training.din.recommender import Recommender, stored
 from fastrec.training.din.task import SOURCE_FILE, DinTask
 from fastrec.training.run import Run, read_json
 from fastrec.training.runtime import Runtime
@@ -29,6 +29,7 @@ def train_din(
     settings: Settings = DEFAULT_SETTINGS,
     columns: Columns | None = None,
     *,
+    validation_samples: int | None = None,
     runtime: Runtime | None = None,
     resume: bool = False,
 ) -> Run:
@@ -40,8 +41,9 @@ def train_din(
     log = _read(data, columns)
     columns = columns.over(Columns(**log.column_names))  # type: ignore[arg-type]
     items = str(Path(columns.items).absolute()) if isinstance(columns.items, str | Path) else None
-    stored = asdict(replace(columns, items=items, features=list(log.features)))
-    task = DinTask(log, options, {"synthetic": data is None, "labelled": log.labelled, "columns": stored})
+    described = asdict(replace(columns, items=items, features=list(log.features)))
+    source = {"synthetic": data is None, "labelled": log.labelled, "columns": described}
+    task = DinTask(log, options, source, validation_samples)
     say(f"{task.samples:,} training samples; {task.periods.describe()}")
     return train(task, out, settings, runtime, resume)
 
@@ -51,7 +53,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Metrics on one period of the log. The periods start where they did in training, whatever the log holds now."""
     check_period(period)
-    log, periods = _read_as_trained(run, data, columns)[0], Periods(**run.config["periods"])
+    log, periods = _read_as_trained(run, data, columns)[0], stored(run, "periods", Periods)
     rows = periods.rows(log, period)
     if not len(rows):
         raise ValueError(
@@ -75,7 +77,7 @@ def predict(
     log, columns = _read_as_trained(run, data, columns)
     recommender = Recommender.open(run, log, runtime)
     if samples is None:
-        samples = _test_rows(log, Periods(**run.config["periods"]))
+        samples = _test_rows(log, stored(run, "periods", Periods))
     # A row that was skipped would leave the output out of step with the samples.
     columns = replace(columns, skip_malformed=False)
     table, rows, ids = read_samples(samples, log, columns, recommender.builder.tables.features)

@@ -1,7 +1,7 @@
 """A trained model beside a log: scores one user's candidates, rows of samples, or a whole period."""
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,9 +15,11 @@ from fastrec.models.din import DIN, MODELS, Batch, BatchBuilder, Candidates, Din
 from fastrec.models.din.tables import rows_of
 from fastrec.training.din.chunks import chunks, key_budget
 from fastrec.training.din.metrics import click_metrics
-from fastrec.training.run import Run
+from fastrec.training.run import MANIFEST, Run
 from fastrec.training.runtime import Runtime
 from fastrec.training.transfer import to_device
+
+Stored = TypeVar("Stored")
 
 EVALUATION_SEED = 0  # every model meets the same negatives
 SAMPLES_PER_BATCH = {"cpu": 1024, "accelerator": 4096}
@@ -38,7 +40,7 @@ class Recommender:
         run = run if isinstance(run, Run) else Run.open(run)
         if run.model not in MODELS:
             raise ValueError(f"{run.path} holds a {run.model} model, not one of {', '.join(MODELS)}")
-        options, tables = DinOptions(**run.config["options"]), Tables.open(run.path)
+        options, tables = stored(run, "options", DinOptions), Tables.open(run.path)
         model = MODELS[run.model](*tables.sizes, options)
         run.load_weights(model)
         return cls(model, BatchBuilder(log, options, tables), runtime)
@@ -129,6 +131,14 @@ class Recommender:
             _check_length(name, given[name], count)
             rows[:, column] = rows_of(values, as_text(given[name]).fill_null(UNKNOWN))
         return rows
+
+
+def stored(run: Run, name: str, kind: Callable[..., Stored]) -> Stored:
+    """Rebuild a part of the run's configuration."""
+    try:
+        return kind(**run.config[name])
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{run.path / MANIFEST} is damaged, or from a newer release: {error}") from None
 
 
 def _check_length(name: str, column: Any, count: int) -> None:

@@ -19,7 +19,8 @@ from fastrec.training.runtime import Runtime
 from fastrec.training.step import Parts
 
 SOURCE_FILE = "source.json"
-VALIDATION_SAMPLES = 50_000
+# Unless told otherwise, a validation reads about this many keys, from between this few and this many samples.
+VALIDATION_KEYS, VALIDATION_SAMPLES = 2**26, (256, 50_000)
 
 
 class DinTask:
@@ -35,8 +36,10 @@ class DinTask:
         log: EventLog,
         options: DinOptions,
         source: dict[str, Any] | None = None,
-        validation_samples: int = VALIDATION_SAMPLES,
+        validation_samples: int | None = None,
     ) -> None:
+        if validation_samples is not None and validation_samples < 1:
+            raise ValueError(f"validation samples must be positive, not {validation_samples}")
         self.log, self.name, self.source = log, options.model, source or {}
         self.periods = Periods.fit(log)
         self.rows, self.validation_rows = (self.periods.rows(log, period) for period in ("train", "validation"))
@@ -64,9 +67,8 @@ class DinTask:
 
     def batch(self, samples: np.ndarray, seed: int) -> Batch | Parts:
         """In parts, whose gradients add up, if the histories are too long to hold at once."""
-        rows, logged = self.rows[samples], self.log.samples
-        keys = self.builder.most_keys(logged.user[rows], logged.time[rows])
-        parts = chunks(keys, key_budget(self.options, 1 if self.log.labelled else 2), len(rows))
+        rows = self.rows[samples]
+        parts = chunks(self._most_keys(rows), key_budget(self.options, 1 if self.log.labelled else 2), len(rows))
         if len(parts) > 1:
             return Parts(lambda some: self._collate(some, seed), [rows[part] for part in parts])
         return self._collate(rows, seed)
@@ -79,12 +81,19 @@ class DinTask:
         return binary_cross_entropy_with_logits(model(batch).float(), batch.labels)
 
     def validate(self, model: Any, runtime: Runtime) -> dict[str, float]:
-        pool = rows = self.validation_rows
+        """On the same random part of the validation period each time."""
+        pool = self.validation_rows
         if not len(pool):
             return {}
-        if len(pool) > self.validation_samples:
-            rows = np.sort(np.random.default_rng(0).choice(pool, self.validation_samples, replace=False))
-        return Recommender(model, self.builder, runtime).evaluate(rows, pool, "Validating")
+        count = min(self.validation_samples or VALIDATION_SAMPLES[1], len(pool))
+        rows = np.random.default_rng(0).choice(pool, count, replace=False)
+        if self.validation_samples is None:
+            affordable = np.searchsorted(self._most_keys(rows).cumsum(), VALIDATION_KEYS)
+            rows = rows[: max(affordable, VALIDATION_SAMPLES[0])]
+        return Recommender(model, self.builder, runtime).evaluate(np.sort(rows), pool, "Validating")
+
+    def _most_keys(self, rows: np.ndarray) -> np.ndarray:
+        return self.builder.most_keys(self.log.samples.user[rows], self.log.samples.time[rows])
 
 
 def _fingerprint(log: EventLog) -> dict[str, int]:
