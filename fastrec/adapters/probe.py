@@ -85,7 +85,8 @@ def _compare(layer: nn.Module, adapter: Adapter, device: torch.device, dtype: to
     subject = _small_copy(layer).to(dtype)
     for scale in WEIGHT_SCALES[dtype]:
         _redraw(subject, scale)
-        examples = list(adapter.examples(subject))
+        with torch.device("cpu"):
+            examples = list(adapter.examples(subject))
         require(bool(examples), "the adapter has no examples")
         require(all(isinstance(each, tuple) for each in examples), "each example must be a tuple of arguments")
         for example in tree_map_only(Tensor, place, examples):

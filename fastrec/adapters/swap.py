@@ -18,7 +18,7 @@ from fastrec_kernels.backends import choose, is_recording
 
 
 def swap(layer: nn.Module, adapter: Adapter) -> None:
-    parts = tuple(_stock_class(part) for part in layer.modules())
+    parts: Any = tuple(_stock_class(part) for part in layer.modules())
     layer.__class__ = _accelerated_class(adapter, parts)
 
 
