@@ -48,8 +48,8 @@ class PaddedKeyVectors(NamedTuple):
 class KeyVectors:
     """A batch of histories, packed: sample b owns rows `offsets[b]:offsets[b + 1]`, oldest first."""
 
-    offsets: np.ndarray  # int64 [B + 1]
     times: np.ndarray  # int64 [B]: when each sample was taken
+    offsets: np.ndarray  # int64 [B + 1]
     item: np.ndarray  # int32 [K]
     count: np.ndarray  # int32 [K]
     _last_time: np.ndarray | None

@@ -82,7 +82,8 @@ def _each_distinct(query: str, text: pa.Array, **parameters: object) -> pa.Array
 def settle_order(column: Iterable[tuple[Chunk, pa.Array]]) -> str:
     """Decide from a whole column whether its dates put the day or the month first, or refuse to guess."""
     examples: dict[str, str] = {}
-    firsts, years = set(), set()  # of the dates with a two-digit year
+    firsts: set[int] = set()  # of the dates with a two-digit year
+    years: set[int] = set()
     for chunk, text in column:
         parts = pc.extract_regex(text, YEAR_LAST)
         rows = np.flatnonzero(where(parts.is_valid()))

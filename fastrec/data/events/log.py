@@ -175,8 +175,7 @@ class EventLog:
         users, times = self._as_samples(user_codes, times)
         next_same, count = self.index(key)
         events = behavior.Events(self.offsets, self.item, self.time, self.category, next_same, count)
-        offsets, *columns = behavior.key_vectors(events, users, times, form != "count", form == "full")
-        return KeyVectors(offsets, times, *columns)
+        return KeyVectors(times, *behavior.key_vectors(events, users, times, form != "count", form == "full"))
 
     def last_events(self, user_codes: ArrayLike, times: ArrayLike, n: int) -> KeyVectors:
         """Return each user's newest `n` raw events strictly before the time, oldest first."""
@@ -184,8 +183,7 @@ class EventLog:
             raise ValueError(f"n must not be negative, but is {n}")
         users, times = self._as_samples(user_codes, times)
         events = behavior.Events(self.offsets, self.item, self.time, self.category, *self.index())
-        offsets, *columns = behavior.last_events(events, users, times, min(int(n), len(self)))
-        return KeyVectors(offsets, times, *columns)
+        return KeyVectors(times, *behavior.last_events(events, users, times, min(int(n), len(self))))
 
     def negatives(self, rows: ArrayLike, pool: ArrayLike, seed: int) -> np.ndarray:
         """For each of these rows of `samples`, draw a row from `pool` whose item serves as its negative.
