@@ -95,5 +95,6 @@ def print_summary(report: Report) -> None:
     baselines = dict.fromkeys(m.name for m in timed if m.role != FASTREC)
     console.print(f"Baselines that ran: {', '.join(baselines) or 'none'}.")
     console.print("Memory is the peak beyond inputs and gradients; in this table, as a share of standard's.")
-    if not any(name.endswith(COMPILED) for name in baselines):
+    compilable = [m for result in report.results for m in result.measurements if m.name.endswith(COMPILED)]
+    if compilable and not any(m.timing or m.error for m in compilable):
         console.print("torch.compile did not run, so targets are met in part at best. `--compile` adds it.")
