@@ -10,6 +10,7 @@ _HOMES = {
     "EventLog": "fastrec.data.events",
     "accelerate": "fastrec.adapters",
     "backend": "fastrec_kernels.backends",
+    "profile": "fastrec.profiling",
     "restore": "fastrec.adapters",
 }
 _PACKAGES = ("models", "nn")

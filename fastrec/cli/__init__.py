@@ -17,6 +17,7 @@ COMMANDS = {
     "evaluate": "evaluate:evaluate",
     "predict": "predict:predict",
     "prepare": "prepare:prepare",
+    "profile": "profile:profile",
 }
 TRAIN_COMMANDS = {
     "naml": "train_naml:train_naml",
