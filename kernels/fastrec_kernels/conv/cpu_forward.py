@@ -12,9 +12,9 @@ from fastrec_kernels.conv.cpu_dropout import Draw, draws, drop
 from fastrec_kernels.conv.dropout import Dropout
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
-from fastrec_kernels.cpu.matmul import BLOCK, gather_rows, matmul, padded, product_nanoseconds
+from fastrec_kernels.cpu.matmul import BLOCK, LINE, gather_rows, matmul, padded, product_nanoseconds
 from fastrec_kernels.cpu.panels import pack_taps
-from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, splat, store, store_whole
+from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, prefetch, splat, store, store_whole
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, Groups, array_or, floats, group, source_of
 
@@ -120,6 +120,9 @@ def _convolve_words(
     start, last = share(len(neighbours), task, tasks)
     while start < last:
         stop = _block_end(entries, start, last)
+        for row in range(start, stop):
+            for j in range(0, x.shape[1] if entries[row] < 0 else 0, LINE):
+                prefetch(values, (index[row], j))
         for tap in range(window):
             count, column = 0, first_column(neighbours, window) + tap
             for row in range(start, stop):
@@ -135,7 +138,9 @@ def _convolve_words(
         for row in range(start, stop):
             for j in range(0, len(bias), LANES):
                 z = load(bias, j)
+                prefetch(out, (row + 2, j))
                 for tap in range(window):
+                    prefetch(table, (terms[min(row + 2, stop - 1) - start, tap], tap, j))
                     z += load_whole(table, (terms[row - start, tap], tap, j))
                 store(out, (row, j), drop(maximum(z, 0), after, row, j))
         start = stop

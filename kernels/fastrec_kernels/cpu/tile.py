@@ -48,7 +48,9 @@ def _emit_tile(builder: Any, given: _Operands, first_row: Any, height: int, vect
     for i, j in sums:
         emit.prefetch(builder, vector_at(c_rows[i], j))
 
+    next_tile = advance(a_rows[-1], SIZE(1), given.a_row_step)
     with cgutils.for_range(builder, given.depth) as loop:
+        emit.prefetch(builder, advance(next_tile, loop.index, SIZE(4 * height)))  # all of it, if A is contiguous
         b_row = advance(given.b, loop.index, given.b_step)
         b = [emit.load(builder, vector_at(b_row, j)) for j in range(vectors)]
         for i in range(height):
