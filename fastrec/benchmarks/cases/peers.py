@@ -30,6 +30,13 @@ def _accelerated(model: nn.Module) -> nn.Module:
     return model
 
 
+def _enlarge_weights(model: nn.Module) -> None:
+    """The libraries start some so near zero that any output would compare equal."""
+    for module in model.modules():
+        if isinstance(module, nn.Linear | nn.Embedding):
+            module.reset_parameters()
+
+
 def _require_plain_fp32(setup: Setup) -> None:
     if setup.dtype != torch.float32:
         raise ValueError("the libraries' trainers run in fp32: pass --dtype fp32")
@@ -39,9 +46,7 @@ def peer_layer(setup: Setup, *, library: str, training: bool, dim: int, **length
     mask = draw_mask(setup, **lengths)
     with setup.device:
         stock = attention_layer(library, dim, mask.shape[1])
-    for module in stock.modules():
-        if isinstance(module, nn.Linear):
-            module.reset_parameters()  # DeepCTR-Torch starts so near zero that any output would compare equal
+    _enlarge_weights(stock)
     inputs = attention_inputs(library, setup.randn(len(mask), dim), setup.randn(*mask.shape, dim), mask)
     shape = (len(mask), 1, dim) if library in ("deepctr", "recbole") else (len(mask), dim)
     layer = _accelerated(copy.deepcopy(stock))
@@ -71,6 +76,7 @@ def peer_step(setup: Setup, *, library: str, dim: int, items: int, **lengths: An
     for role in FASTREC, STANDARD:
         torch.manual_seed(setup.seed)
         host = din(library, batch, {"item": items, "category": CATEGORIES}, dim)
+        _enlarge_weights(host.model)
         contenders.append(_model_contender(role, host.model, host.step, host.predict))
     return Workload(contenders, len(history), "samples", note="Forward, backward and Adam, on the whole model.")
 

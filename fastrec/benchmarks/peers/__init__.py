@@ -6,6 +6,8 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+import torch
+
 LIBRARIES = {  # a short name -> the package, and the library's own name
     "deepctr": ("deepctr_torch", "DeepCTR-Torch"),
     "fuxictr": ("fuxictr", "FuxiCTR"),
@@ -25,4 +27,6 @@ def load(library: str, module: str) -> Any:
         stub: Any = ModuleType("deepctr_torch.utils")
         stub.check_version = lambda version: None
         sys.modules[stub.__name__] = stub
-    return import_module(f"{package}.{module}")
+    # Importing RecBole's sequential models turns anomaly detection on, which would slow everything that follows.
+    with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):
+        return import_module(f"{package}.{module}")

@@ -1,6 +1,7 @@
 import socket
 
 import pytest
+import torch
 
 
 @pytest.fixture(autouse=True)
@@ -15,3 +16,4 @@ def offline(monkeypatch):
     monkeypatch.setattr(socket, "getaddrinfo", refuse)
     yield
     assert not attempts
+    assert not torch.is_anomaly_enabled(), "a library left it on"

@@ -250,13 +250,14 @@ def test_recboles_din_trains_to_the_same_model(library, tmp_path, monkeypatch):
     (tmp_path / "log/log.inter").write_text("\n".join(["user_id:token\titem_id:token\ttimestamp:float", *events]))
     settings = {"data_path": ".", "use_gpu": False, "MAX_ITEM_LIST_LENGTH": LENGTH, "mlp_hidden_size": [16, 16, 16]}
     settings["load_col"] = {"inter": ["user_id", "item_id", "timestamp"]}
+    model_class = load(library, "model.sequential_recommender.din").DIN
     config = load(library, "config").Config("DIN", "log", config_dict=settings)
     dataset = load(library, "data").create_dataset(config)
     samples = dataset.build()[0].inter_feat
     samples["label"] = (torch.rand(len(samples)) < 0.5).float()
 
     def build():
-        model = load(library, "model.sequential_recommender.din").DIN(config, dataset)
+        model = model_class(config, dataset)
         return model, torch.optim.SGD(model.parameters(), 0.05)
 
     def train(model, optimiser):
