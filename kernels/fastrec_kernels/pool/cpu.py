@@ -1,62 +1,68 @@
-"""Segment pooling in Numba."""
+"""Segment pooling in Numba.
+
+A group is one sequence's partition for one candidate. The kernels see pooled [B, C, P, D] as [groups, D].
+"""
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, share_segments, task_count
 from fastrec_kernels.cpu.maths import exp
-from fastrec_kernels.cpu.vector import load, load_whole, splat, store, store_whole, total
+from fastrec_kernels.cpu.matmul import LINE, padded
+from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, prefetch, splat, store, store_whole, total
+from fastrec_kernels.pool.cpu_pieces import cut, merge
 from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, array_or, floats, source_of
 
-BLOCK = 32  # rows that stay in the first-level cache while each candidate and axis reads them
-MAX_PIECE = 2048  # rows summed in float32. A longer sequence is cut, and its pieces are merged in float64
-_NO_INDEX, _NO_PARTITION = np.empty(0, np.int64), np.empty((0, 1), np.int64)
-
-
-@helper
-def _place(index: np.ndarray, n: int) -> int:
-    return index[n] if len(index) else n
+BLOCK = 32  # rows that stay in the first-level cache while each axis and candidate reads them
+AHEAD = 24  # rows between the one that is asked of the memory and the one that is used
+MAX_PIECE = 2048  # rows summed in float32
+_NO_PARTITION, _NOT_EXACT = np.empty((0, 1), np.int64), np.empty(0)
 
 
 @helper
-def _group(partition: np.ndarray, n: int, axis: int) -> int:
-    return partition[n, axis] if len(partition) else 0
+def _fetch_row(values: np.ndarray, index: np.ndarray, n: int) -> None:
+    if len(index) == 0 or n < len(index):
+        row = source_of(index, n)
+        for j in range(0, values.shape[1], LINE):
+            prefetch(values, (row, j))
 
 
 @helper
-def _weigh(
-    scores: np.ndarray,
-    partition: np.ndarray,
-    levels: np.ndarray,
-    softmax: bool,
-    block: tuple[int, int, int, int],
-    weights: np.ndarray,
-) -> None:
-    """The weights of a block of rows for one candidate and axis: exp(score − levels[c, partition]), or the scores."""
-    first, count, c, axis = block
+def _list_partitions(partition: np.ndarray, first: int, count: int, axis: int, ids: np.ndarray) -> None:
     for i in range(count):
-        level = levels[c, _group(partition, first + i, axis)]
-        weights[i] = scores[first + i, c] - level if softmax and level > -np.inf else scores[first + i, c]
-    if softmax:
-        for i in range(0, count, LANES):
-            store_whole(weights, i, exp(load_whole(weights, i)))
+        ids[i] = partition[first + i, axis] if len(partition) else 0
+
+
+@helper
+def _weigh(scores: np.ndarray, block: tuple, ids: np.ndarray, levels: np.ndarray, weights: np.ndarray) -> None:
+    """A block's weights for one candidate: exp(score − levels[partition, c]), or the scores if there are no levels."""
+    first, count, c = block
+    for i in range(count):
+        score = scores[np.uintp(first + i), c]
+        weights[i] = score - levels[ids[i], c] if len(levels) else score
+    for i in range(0, count if len(levels) else 0, LANES):
+        store_whole(weights, i, exp(load_whole(weights, i)))
 
 
 @helper
 def _find_peaks(scores: np.ndarray, partition: np.ndarray, start: int, stop: int, peaks: np.ndarray) -> None:
-    for c in range(scores.shape[1]):
+    """Each partition's largest score [P, C]. It stays finite, so that a score of -inf always weighs 0."""
+    lowest = np.finfo(np.float32).min
+    for c in range(0, scores.shape[1], LANES):
+        for p in range(len(peaks)):
+            store_whole(peaks, (p, c), lowest)
         if len(partition) == 0:
-            peak = peaks[c, 0]
+            peak = splat(lowest)
             for n in range(start, stop):
-                peak = max(peak, scores[n, c])
-            peaks[c, 0] = peak
+                peak = maximum(peak, load(scores, (n, c)))
+            store_whole(peaks, (0, c), peak)
             continue
         for n in range(start, stop):
             for axis in range(partition.shape[1]):
-                p = partition[n, axis]
-                peaks[c, p] = max(peaks[c, p], scores[n, c])
+                at = partition[n, axis], c
+                store_whole(peaks, at, maximum(load_whole(peaks, at), load(scores, (n, c))))
 
 
 @jit
@@ -68,58 +74,64 @@ def _pool(
     offsets: np.ndarray,
     scores: np.ndarray,
     partition: np.ndarray,
+    partitions: int,
     softmax: bool,
     pooled: np.ndarray,
     lse: np.ndarray,
     exact_lse: np.ndarray,
-    scratch: np.ndarray,
 ) -> None:
-    _, candidates, partitions, dim = pooled.shape
-    weights, totals = scratch[task, :BLOCK], scratch[task, BLOCK:]
+    candidates, dim = scores.shape[1], values.shape[1]
+    weights, ids = buffer(1, BLOCK)[0], np.empty(BLOCK, np.uintp)
+    peaks, totals = buffer(partitions if softmax else 0, padded(candidates)), buffer(candidates, partitions)
     low, high = share_segments(offsets, task, tasks)
     for b in range(low, high):
-        start, stop, peaks = offsets[b], offsets[b + 1], lse[b]
+        start, stop, top = offsets[b], offsets[b + 1], b * candidates * partitions
         for c in range(candidates):
             for p in range(partitions):
-                peaks[c, p], totals[c * partitions + p] = -np.inf if softmax else 0.0, 0.0
+                totals[c, p] = 0
                 for j in range(0, dim, LANES):
-                    store(pooled, (b, c, p, j), 0.0)
+                    store(pooled, (top + c * partitions + p, j), 0.0)
         if softmax:
             _find_peaks(scores, partition, start, stop, peaks)
 
         for first in range(start, stop, BLOCK):
             count = min(BLOCK, stop - first)
-            # Without partitions every row goes to one place, where adding four at a time shortens the wait for it.
-            in_fours = 0 if len(partition) else count - count % 4
-            for c in range(candidates):
-                for axis in range(partition.shape[1]):
-                    _weigh(scores, partition, peaks, softmax, (first, count, c, axis), weights)
-                    for i in range(0, in_fours, 4):
-                        n, w0, w1, w2, w3 = first + i, weights[i], weights[i + 1], weights[i + 2], weights[i + 3]
-                        r0, r1 = _place(index, n), _place(index, n + 1)
-                        r2, r3 = _place(index, n + 2), _place(index, n + 3)
-                        totals[c * partitions] += w0 + w1 + w2 + w3 if softmax else np.float32(4)
-                        for j in range(0, dim, LANES):
-                            terms = w0 * load(values, (r0, j)) + w1 * load(values, (r1, j))
-                            terms = terms + w2 * load(values, (r2, j)) + w3 * load(values, (r3, j))
-                            store(pooled, (b, c, 0, j), load(pooled, (b, c, 0, j)) + terms)
-                    for i in range(in_fours, count):
-                        p, row, w = _group(partition, first + i, axis), _place(index, first + i), weights[i]
-                        totals[c * partitions + p] += w if softmax else np.float32(1)
-                        for j in range(0, dim, LANES):
-                            store(pooled, (b, c, p, j), load(pooled, (b, c, p, j)) + w * load(values, (row, j)))
+            for axis in range(partition.shape[1]):
+                _list_partitions(partition, first, count, axis, ids)
+                for c in range(candidates):
+                    _weigh(scores, (first, count, c), ids, peaks, weights)
+                    i = 0
+                    while i < count:
+                        n, p = first + i, ids[i]
+                        group, r0, w0 = top + c * partitions + np.intp(p), source_of(index, n), weights[i]
+                        # Rows that go to one place would each wait for the last one's sum, so they go four at a time.
+                        taken = 4 if i + 3 < count and (ids[i + 1] == p) & (ids[i + 2] == p) & (ids[i + 3] == p) else 1
+                        for later in range(0 if c or axis else taken):
+                            _fetch_row(values, index, n + later + AHEAD)
+                        if taken == 1:
+                            totals[c, p] += w0 if softmax else np.float32(1)
+                            for j in range(0, dim, LANES):
+                                store(pooled, (group, j), load(pooled, (group, j)) + w0 * load(values, (r0, j)))
+                        else:
+                            w1, w2, w3 = weights[i + 1], weights[i + 2], weights[i + 3]
+                            r1, r2, r3 = source_of(index, n + 1), source_of(index, n + 2), source_of(index, n + 3)
+                            totals[c, p] += w0 + w1 + w2 + w3 if softmax else np.float32(4)
+                            for j in range(0, dim, LANES):
+                                terms = w0 * load(values, (r0, j)) + w1 * load(values, (r1, j))
+                                terms = terms + w2 * load(values, (r2, j)) + w3 * load(values, (r3, j))
+                                store(pooled, (group, j), load(pooled, (group, j)) + terms)
+                        i += taken
 
         for c in range(candidates):
             for p in range(partitions):
-                mass = totals[c * partitions + p]
-                level = peaks[c, p] + np.log(np.float64(mass)) if mass != 0 else -np.inf
-                lse[b, c, p] = level
+                group, mass, level = top + c * partitions + p, totals[c, p], -np.inf
+                if mass != 0:
+                    level = np.log(np.float64(mass)) + (peaks[p, c] if softmax else 0.0)
+                    for j in range(0, dim if softmax else 0, LANES):
+                        store(pooled, (group, j), load(pooled, (group, j)) * (np.float32(1) / mass))
+                lse[group] = level
                 if len(exact_lse):
-                    exact_lse[b, c, p] = level
-                if softmax and mass != 0:
-                    share_of_one = np.float32(1) / mass
-                    for j in range(0, dim, LANES):
-                        store(pooled, (b, c, p, j), load(pooled, (b, c, p, j)) * share_of_one)
+                    exact_lse[group] = level
 
 
 @jit
@@ -131,130 +143,82 @@ def _pool_backward(
     offsets: np.ndarray,
     scores: np.ndarray,
     partition: np.ndarray,
+    partitions: int,
     softmax: bool,
-    pooled: np.ndarray,
-    lse: np.ndarray,
-    d_pooled: np.ndarray,
-    d_lse: np.ndarray,
+    outputs: tuple,
     d_values: np.ndarray,
     d_index: np.ndarray,
     d_scores: np.ndarray,
-    scratch: np.ndarray,
 ) -> None:
-    batch, candidates, partitions, dim = pooled.shape
-    weights, baselines = scratch[task, :BLOCK], scratch[task, BLOCK:]
+    """No sum runs over rows, so a task takes an even share of them, wherever the sequences begin."""
+    (pooled, lse, d_pooled, d_lse), candidates, dim = outputs, scores.shape[1], values.shape[1]
+    weights, ids = buffer(1, BLOCK)[0], np.empty(BLOCK, np.uintp)
+    levels, baselines = buffer(partitions if softmax else 0, candidates), buffer(candidates, partitions)
     low, high = share(len(scores), task, tasks)
-    for b in range(batch):
-        start, stop = max(offsets[b], low), min(offsets[b + 1], high)
-        if start >= stop:
-            continue
-        levels = lse[b]
-        for c in range(candidates if softmax else 0):
+    for b in range(len(offsets) - 1):
+        start, stop, top = max(offsets[b], low), min(offsets[b + 1], high), b * candidates * partitions
+        for c in range(candidates if softmax and start < stop else 0):
             for p in range(partitions):
-                baseline = np.float32(0)
-                if levels[c, p] != -np.inf:
-                    dot = splat(0.0)
+                group, dot = top + c * partitions + p, splat(0.0)
+                levels[p, c], baselines[c, p] = 0, 0
+                if lse[group] != -np.inf:
                     for j in range(0, dim, LANES):
-                        dot += load(pooled, (b, c, p, j)) * load(d_pooled, (b, c, p, j))
-                    baseline = total(dot) - d_lse[b, c, p] if len(d_lse) else total(dot)
-                baselines[c * partitions + p] = baseline
+                        dot += load(pooled, (group, j)) * load(d_pooled, (group, j))
+                    levels[p, c], baselines[c, p] = lse[group], total(dot) - d_lse[group] if len(d_lse) else total(dot)
 
         for first in range(start, stop, BLOCK):
             count = min(BLOCK, stop - first)
-            for c in range(candidates):
-                for axis in range(partition.shape[1]):
-                    _weigh(scores, partition, levels, softmax, (first, count, c, axis), weights)
-                    for n in range(first, first + count):
-                        p, w = _group(partition, n, axis), weights[n - first]
-                        row, d_row, dot = _place(index, n), _place(d_index, n), splat(0.0)
+            for axis in range(partition.shape[1]):
+                _list_partitions(partition, first, count, axis, ids)
+                for c in range(candidates):
+                    _weigh(scores, (first, count, c), ids, levels, weights)
+                    for i in range(count):
+                        n, p, w, dot = first + i, ids[i], weights[i], splat(0.0)
+                        group, row, d_row = (
+                            top + c * partitions + np.intp(p),
+                            source_of(index, n),
+                            source_of(d_index, n),
+                        )
+                        if not (c or axis):
+                            _fetch_row(values, index, n + AHEAD)
+                            _fetch_row(d_values, d_index, n + AHEAD)
                         for j in range(0, dim, LANES):
-                            gradient = load(d_pooled, (b, c, p, j))
+                            gradient = load(d_pooled, (group, j))
                             dot += load(values, (row, j)) * gradient
                             so_far = load(d_values, (d_row, j)) if c or axis else splat(0.0)
                             store(d_values, (d_row, j), so_far + w * gradient)
-                        d_score = w * (total(dot) - baselines[c * partitions + p]) if softmax else total(dot)
-                        d_scores[n, c] = d_scores[n, c] + d_score if axis else d_score
+                        d_score, at = w * (total(dot) - baselines[c, p]) if softmax else total(dot), (np.uintp(n), c)
+                        d_scores[at] = d_scores[at] + d_score if axis else d_score
 
 
-def _cut(offsets: np.ndarray, limit: int) -> np.ndarray:
-    """Offsets with more entries, so that no piece is longer than `limit`."""
-    lengths = np.diff(offsets)
-    cuts = [np.arange(offsets[b] + limit, offsets[b + 1], limit) for b in np.flatnonzero(lengths > limit)]
-    return np.sort(np.concatenate([offsets, *cuts])) if cuts else offsets
-
-
-@jit
-def _merge(
-    offsets: np.ndarray,
-    cuts: np.ndarray,
-    pieces: np.ndarray,
-    piece_lse: np.ndarray,
-    softmax: bool,
-    pooled: np.ndarray,
-    lse: np.ndarray,
-) -> None:
-    """Each sequence's results from those of its pieces, which weigh as much as their share of the log-sum-exp."""
-    batch, candidates, partitions, dim = pooled.shape
-    sums, high = np.empty(dim, np.float64), 0
-    for b in range(batch):
-        low, high = high, high + 1
-        while cuts[high] < offsets[b + 1]:
-            high += 1
-        for c in range(candidates):
-            for p in range(partitions):
-                peak, mass = -np.inf, 0.0
-                for piece in range(low, high):
-                    peak = max(peak, piece_lse[piece, c, p])
-                for j in range(dim):
-                    sums[j] = 0.0
-                for piece in range(low, high):
-                    level = piece_lse[piece, c, p]
-                    weight = np.exp(level - peak) if level != -np.inf else 0.0
-                    mass += weight
-                    for j in range(dim):
-                        sums[j] += pieces[piece, c, p, j] * (weight if softmax else 1.0)
-                lse[b, c, p] = peak + np.log(mass)
-                factor = 1 / mass if softmax and mass != 0 else 1.0
-                for j in range(dim):
-                    pooled[b, c, p, j] = sums[j] * factor
-
-
-def _task_count(rows: Rows, scores: Tensor, groups: np.ndarray, pooled_size: int) -> int:
-    return task_count(scores.numel() * groups.shape[1] * (2 + rows.dim / 32) + pooled_size / 8)
-
-
-def _scratch(tasks: int, groups: int) -> np.ndarray:
-    """A block's weights and a number for each group. The tasks' parts share no cache line."""
-    return np.zeros((tasks, BLOCK + groups + 16), np.float32)
-
-
-def _index(rows: Rows) -> np.ndarray:
-    return _NO_INDEX if rows.index is None else rows.index.numpy()
+def _task_count(scores: np.ndarray, ids: np.ndarray, pooled: np.ndarray) -> int:
+    return task_count(scores.size * ids.shape[1] * (2 + pooled.shape[1] / 16) + pooled.size / 8)
 
 
 def segment_pool(
     rows: Rows, scores: Tensor, partition: Tensor | None, partitions: int, softmax: bool
 ) -> tuple[Tensor, Tensor]:
-    size, candidates = scores.shape
-    shape = (rows.batch, candidates, partitions)
-    pooled, lse = scores.new_empty(*shape, rows.dim), scores.new_empty(shape)
-    groups = _NO_PARTITION if partition is None else partition.numpy()
-    tasks = _task_count(rows, scores, groups, pooled.numel())
-    limit = MAX_PIECE if tasks == 1 else min(MAX_PIECE, max(size // (2 * tasks), BLOCK))
-    offsets = rows.offsets.numpy()
-    cuts = offsets if size <= limit else _cut(offsets, limit)
-
-    def run(*outputs: np.ndarray) -> None:
-        inputs = rows.values.numpy(), _index(rows), cuts, scores.numpy(), groups, softmax
-        parallel(_pool, tasks, *inputs, *outputs, _scratch(tasks, candidates * partitions))
-
-    if cuts is offsets:
-        run(pooled.numpy(), lse.numpy(), np.empty((0, 0, 0)))
-    else:
+    values, offsets, given, ids = (
+        rows.values.numpy(),
+        rows.offsets.numpy(),
+        scores.numpy(),
+        array_or(partition, _NO_PARTITION),
+    )
+    (size, candidates), dim = given.shape, values.shape[1]
+    shape = (len(offsets) - 1, candidates, partitions)
+    pooled, lse = floats(*shape, dim), floats(*shape)
+    outputs = pooled.numpy().reshape(-1, dim), lse.numpy().reshape(-1), _NOT_EXACT
+    tasks = _task_count(given, ids, outputs[0])
+    limit = MAX_PIECE if tasks == 1 else min(MAX_PIECE, max(size // tasks + 1, BLOCK))
+    cuts = offsets if size <= limit else cut(offsets, limit)
+    if cuts is not offsets:
+        groups = (len(cuts) - 1) * candidates * partitions
+        outputs = floats(groups, dim).numpy(), np.empty(groups, np.float32), np.empty(groups)
+    parallel(_pool, tasks, values, array_or(rows.index, NO_INDEX), cuts, given, ids, partitions, softmax, *outputs)
+    if cuts is not offsets:
         shape = (len(cuts) - 1, candidates, partitions)
-        pieces, piece_lse = np.empty((*shape, rows.dim), np.float32), np.empty(shape)
-        run(pieces, np.empty(shape, np.float32), piece_lse)
-        _merge(offsets, cuts, pieces, piece_lse, softmax, pooled.numpy(), lse.numpy())
+        pieces, piece_lse = outputs[0].reshape(*shape, dim), outputs[2].reshape(shape)
+        merge(offsets, cuts, pieces, piece_lse, softmax, pooled.numpy(), lse.numpy())
     return pooled, lse
 
 
@@ -269,15 +233,19 @@ def segment_pool_backward(
     d_lse: Tensor | None,
     d_rows: Rows,
 ) -> Tensor:
-    d_scores = torch.empty_like(scores)
-    if scores.shape[1] == 0:
+    given, ids, d_scores = scores.numpy(), array_or(partition, _NO_PARTITION), floats(*scores.shape)
+    if given.shape[1] == 0:
         d_rows.values.zero_()
-        return d_scores
-    groups = _NO_PARTITION if partition is None else partition.numpy()
-    tasks = _task_count(rows, scores, groups, pooled.numel())
-    inputs = rows.values.numpy(), _index(rows), rows.offsets.numpy(), scores.numpy(), groups, softmax
-    given = d_pooled.numpy(), np.empty((0, 0, 0), np.float32) if d_lse is None else d_lse.numpy()
-    found = d_rows.values.numpy(), _index(d_rows), d_scores.numpy()
-    scratch = _scratch(tasks, lse.shape[1] * lse.shape[2])
-    parallel(_pool_backward, tasks, *inputs, pooled.numpy(), lse.numpy(), *given, *found, scratch)
+    _, _, partitions, dim = pooled.shape
+    outputs = (
+        pooled.numpy().reshape(-1, dim),
+        lse.numpy().reshape(-1),
+        d_pooled.numpy().reshape(-1, dim),
+        array_or(d_lse, NO_FLOATS).reshape(-1),
+    )
+    source = rows.values.numpy(), array_or(rows.index, NO_INDEX), rows.offsets.numpy()
+    found = d_rows.values.numpy(), array_or(d_rows.index, NO_INDEX), d_scores.numpy()
+    parallel(
+        _pool_backward, _task_count(given, ids, outputs[0]), *source, given, ids, partitions, softmax, outputs, *found
+    )
     return d_scores

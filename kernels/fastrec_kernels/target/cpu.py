@@ -1,15 +1,17 @@
 """Target attention's scores in Numba. Every function here is one chain of layers, for `cpu_chain` to run."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import parallel, task_count
-from fastrec_kernels.cpu.matmul import padded, product_nanoseconds
+from fastrec_kernels.cpu.matmul import BLOCK, padded
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, array_or, floats
+from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats
 from fastrec_kernels.target import cpu_chain
 from fastrec_kernels.target.cpu_dense import BIAS, WEIGHT
 from fastrec_kernels.target.mlp import KINDS, Dense, DenseGradient, Drift, Folded
@@ -18,125 +20,137 @@ Statistics = tuple[Tensor, Tensor] | None
 
 # Each task sums the weights' gradients in float32, so a large job gets more tasks than threads.
 PAIRS_PER_TASK, MIN_TASK_ROWS, MAX_TASKS_PER_THREAD = 2**14, 512, 64
+BLOCK_FLOATS = 100_000  # a task's buffers should leave most of the second-level cache to the weights and the next block
+CYCLES_PER_NANOSECOND = 3
 
-_NO_MATRIX, _NO_CUBE = np.empty((0, 0), np.float32), np.empty((0, 0, 0), np.float32)
-_NO_FIRST = _NO_CUBE, _NO_CUBE, _NO_MATRIX, _NO_MATRIX
-_NO_LAYER = 0, NO_FLOATS, NO_FLOATS, NO_FLOATS, _NO_MATRIX, NO_FLOATS
-_NO_MOMENTS = np.empty((0, 0, 0))
+_NO_PAIRS, _NO_MOMENTS = np.empty((0, 0, 0), np.float32), np.empty((0, 0, 0))
+_NO_FIRST = _NO_PAIRS, _NO_PAIRS, NO_ROWS, NO_ROWS
+_NO_LAYER = 0, NO_FLOATS, NO_FLOATS, NO_FLOATS, NO_ROWS, NO_FLOATS
 
 
-def _describe(rows: Rows, folded: Folded | None, layers: Sequence[Dense]) -> tuple:
-    """The arguments that both kernels begin with."""
-    arrays = [_NO_LAYER, _NO_LAYER]
-    for level, ((kind, *parameters), weight, bias) in enumerate(layers):
-        alpha, scale, shift = (array_or(parameter, NO_FLOATS) for parameter in parameters)
-        arrays[level] = KINDS.index(kind), alpha, scale, shift, weight.numpy(), bias.numpy()
+class _Chain(NamedTuple):
+    arguments: tuple  # those that both kernels begin with
+    shape: tuple[int, int, int]  # of the result: rows, candidates and width
+    tasks: int
+
+
+def _chain(rows: Rows, folded: Folded | None, layers: Sequence[Dense], kept: Tensor | None, backward: bool) -> _Chain:
     source = rows.values.numpy(), array_or(rows.index, NO_INDEX), rows.offsets.numpy()
-    first = _NO_FIRST if folded is None else tuple(part.contiguous().numpy() for part in folded)
-    return source, first, tuple(arrays), len(layers)
+    first = _NO_FIRST if folded is None else tuple([part.contiguous().numpy() for part in folded])
+    size, candidates = rows.size, 1 if folded is None else first[0].shape[1]
+    width, products = len(first[2]), first[2].size
+    widths, stages = source[0].shape[1] + width, [_NO_LAYER, _NO_LAYER]
+    for level, ((kind, alpha, scale, shift), weight, bias) in enumerate(layers):
+        parameters = array_or(alpha, NO_FLOATS), array_or(scale, NO_FLOATS), array_or(shift, NO_FLOATS)
+        matrix = weight.numpy()
+        stages[level] = KINDS.index(kind), *parameters, matrix, bias.numpy()
+        width, products = len(matrix), products + matrix.size
+        widths += width
 
-
-def _task_count(size: int, candidates: int, folded: Folded | None, layers: Sequence[Dense], passes: int) -> int:
-    weights = [layer.weight for layer in layers] + ([] if folded is None else [folded.key])
-    threads = task_count(passes * sum(product_nanoseconds(size * candidates, *weight.shape) for weight in weights))
+    passes = 1 + backward
+    cycles = passes * (products // (2 * LANES) + 4 * widths // LANES + 8)
+    block = BLOCK * max(1, min(BLOCK_FLOATS // (passes * widths * BLOCK), 4))
+    threads = task_count(size * candidates * cycles / CYCLES_PER_NANOSECOND)
     rounds = min(size * candidates // PAIRS_PER_TASK, size // MIN_TASK_ROWS) // threads
-    return threads * max(1, min(rounds, MAX_TASKS_PER_THREAD))
+    arguments = source, first, tuple(stages), (len(layers), block, cycles), array_or(kept, _NO_PAIRS)
+    return _Chain(arguments, (size, candidates, width), threads * max(1, min(rounds, MAX_TASKS_PER_THREAD)))
 
 
-def _forward(rows: Rows, folded: Folded | None, layers: Sequence[Dense], statistics: bool) -> tuple[Tensor, Statistics]:
-    size, candidates = rows.size, 1 if folded is None else folded.query.shape[1]
-    width = (layers[-1].weight if layers or folded is None else folded.key).shape[0]
-    out, tasks = floats(size * candidates, width), _task_count(size, candidates, folded, layers, 1)
-    moments = np.zeros((tasks, 2, width)) if statistics else _NO_MOMENTS
-    pairs = out.numpy().reshape(size, candidates, width)
-    parallel(cpu_chain.forward, tasks, *_describe(rows, folded, layers), pairs, moments)
+def _forward(chain: _Chain, statistics: bool) -> tuple[Tensor, Statistics]:
+    (size, candidates, width), tasks = chain.shape, chain.tasks
+    out, moments = floats(size * candidates, width), np.zeros((tasks, 2, width)) if statistics else _NO_MOMENTS
+    parallel(cpu_chain.forward, tasks, *chain.arguments, out.numpy().reshape(chain.shape), moments)
     if not statistics:
         return out, None
-    mean, mean_square = moments.sum(0) / max(len(out), 1)
+    mean, mean_square = moments.sum(0) / max(size * candidates, 1)
     variance = np.maximum(mean_square - mean * mean, 0)
     return out, (torch.from_numpy(mean.astype(np.float32)), torch.from_numpy(variance.astype(np.float32)))
 
 
-def _sum_tasks(parts: Tensor) -> Tensor:
+def _sum_tasks(parts: np.ndarray) -> np.ndarray:
     return parts[0] if len(parts) == 1 else parts.sum(0)
 
 
-def _join_sequences(parts: Tensor, offsets: np.ndarray, tasks: int) -> Tensor:
-    """Undo the kernel's shift: each task wrote sequence b to row b + task."""
-    if tasks == 1:
-        return parts
-    batch, starts = len(offsets) - 1, offsets[-1] * np.arange(1, tasks) // tasks
-    # A task's first sequence has one row more than it would, so that sequence is listed twice.
-    shared = np.minimum(np.searchsorted(offsets, starts, "right") - 1, batch - 1)
-    sequences = torch.from_numpy(np.sort(np.concatenate([np.arange(batch), shared])))
-    return parts.new_zeros(batch, *parts.shape[1:]).index_add_(0, sequences, parts)
+def _join_sequences(d_query: np.ndarray, d_base: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Add each task's spare row to the sequence in which the task began."""
+    batch = len(offsets) - 1
+    tasks = len(d_query) - batch + 1
+    if tasks > 1:
+        firsts = offsets.searchsorted([offsets[-1] * task // tasks for task in range(1, tasks)], "right") - 1
+        for spare, b in enumerate(firsts.tolist(), batch):
+            d_query[b] += d_query[spare]
+            d_base[b] += d_base[spare]
+    return d_query[:batch], d_base[:batch]
+
+
+def _zeros(*shape: int) -> np.ndarray:
+    """From torch, whose memory begins on a cache line."""
+    return floats(*shape).zero_().numpy()
+
+
+def _tensor(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(np.ascontiguousarray(array))
 
 
 def _backward(
-    rows: Rows,
-    folded: Folded | None,
-    layers: Sequence[Dense],
-    d_out: Tensor,
-    drift: Drift | None,
-    d_rows: Rows | None,
-    adds: bool = False,
-) -> tuple[Folded, list[DenseGradient]]:
-    size, candidates = rows.size, 1 if folded is None else folded.query.shape[1]
-    tasks, zeros = _task_count(size, candidates, folded, layers, 3), rows.values.new_zeros
-    described = _describe(rows, folded, layers)
-    shape = size, candidates, d_out.shape[1]
-    drifts = (
-        (_NO_CUBE, NO_FLOATS, NO_FLOATS)
-        if drift is None
-        else (drift.z.numpy().reshape(shape), drift.constant.numpy(), drift.slope.numpy())
-    )
-    places = (_NO_MATRIX, NO_INDEX) if d_rows is None else (d_rows.values.numpy(), array_or(d_rows.index, NO_INDEX))
-    width, dim = described[1][2].shape
-    d_query, d_base = (zeros(rows.batch + tasks - 1, candidates, extent) for extent in (dim, width))
-    d_weights = zeros(tasks, 2, width, padded(dim))
-    d_layers = [zeros(tasks, WEIGHT + len(weight), padded(max(weight.shape))) for _, weight, _ in layers]
-    d_arrays = (*(part.numpy() for part in d_layers), _NO_CUBE, _NO_CUBE)[:2]
-    d_first = d_query.numpy(), d_base.numpy(), d_weights.numpy()
-    given = d_out.numpy().reshape(shape), drifts
-    parallel(cpu_chain.backward, tasks, *described, *given, (*places, adds), d_first, d_arrays)
+    chain: _Chain, d_out: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool
+) -> tuple[Folded | None, list[DenseGradient]]:
+    ((_, _, offsets), (query, base, key, _), stages, (depth, _, _), _), shape, tasks = chain
+    drifts = _NO_PAIRS, NO_FLOATS, NO_FLOATS
+    if drift is not None:
+        drifts = drift.z.numpy().reshape(shape), drift.constant.numpy(), drift.slope.numpy()
+    places = (NO_ROWS, NO_INDEX) if d_rows is None else (d_rows.values.numpy(), array_or(d_rows.index, NO_INDEX))
+    d_query, d_base = (np.zeros((len(part) + tasks - 1, *part.shape[1:]), np.float32) for part in (query, base))
+    d_weights = _zeros(tasks, 2, len(key), padded(key.shape[1]))
+    shapes, d_layers = [stage[4].shape for stage in stages[:depth]], [_NO_PAIRS, _NO_PAIRS]
+    for level, (outputs, inputs) in enumerate(shapes):
+        d_layers[level] = _zeros(tasks, WEIGHT + outputs, padded(max(outputs, inputs)))
+    given, d_first = (d_out.numpy().reshape(shape), drifts), (d_query, d_base, d_weights)
+    parallel(cpu_chain.backward, tasks, *chain.arguments, *given, (*places, adds), d_first, tuple(d_layers))
 
     found = []
-    for parts, (_, weight, _) in zip(d_layers, layers, strict=True):
-        (outputs, inputs), gradient = weight.shape, _sum_tasks(parts)
-        found.append(DenseGradient(gradient[:BIAS, :inputs], gradient[WEIGHT:, :inputs], gradient[BIAS, :outputs]))
-    if folded is not None:
-        d_query, d_base = (_join_sequences(parts, described[0][2], tasks) for parts in (d_query, d_base))
-    return Folded(d_query, d_base, *_sum_tasks(d_weights)[:, :, :dim]), found
+    for (outputs, inputs), gradient in zip(shapes, map(_sum_tasks, d_layers), strict=False):
+        parts = gradient[:BIAS, :inputs], gradient[WEIGHT:, :inputs], gradient[BIAS, :outputs]
+        found.append(DenseGradient(*map(_tensor, parts)))
+    if len(key) == 0:
+        return None, found
+    d_key, d_product = _sum_tasks(d_weights)[:, :, : key.shape[1]]
+    return Folded(*map(_tensor, (*_join_sequences(d_query, d_base, offsets), d_key, d_product))), found
 
 
 def _as_rows(z: Tensor) -> Rows:
-    return Rows(z, None, torch.from_numpy(np.array([0, len(z)], np.int64)))
+    return Rows(z, None, torch.from_numpy(np.array([0, z.shape[0]], np.int64)))
 
 
-def mlp_score(rows: Rows, folded: Folded, layers: Sequence[Dense]) -> Tensor:
-    return _forward(rows, folded, layers, False)[0].view(rows.size, folded.query.shape[1])
+def mlp_score(rows: Rows, folded: Folded, layers: Sequence[Dense], kept: Tensor | None = None) -> Tensor:
+    """`kept` [rows, C, H] is filled with the last layer's input for the first rows, for the backward pass to read."""
+    chain = _chain(rows, folded, layers, kept, backward=False)
+    return _forward(chain, False)[0].view(chain.shape[:2])
 
 
 def mlp_score_backward(
-    rows: Rows, folded: Folded, layers: Sequence[Dense], d_scores: Tensor, d_rows: Rows
-) -> tuple[Folded, list[DenseGradient]]:
-    return _backward(rows, folded, layers, d_scores.view(-1, 1), None, d_rows, adds=True)
+    rows: Rows, folded: Folded, layers: Sequence[Dense], d_scores: Tensor, d_rows: Rows, kept: Tensor | None = None
+) -> tuple[Folded | None, list[DenseGradient]]:
+    return _backward(_chain(rows, folded, layers, kept, backward=True), d_scores, None, d_rows, adds=True)
 
 
 def folded_linear(rows: Rows, folded: Folded, statistics: bool) -> tuple[Tensor, Statistics]:
-    return _forward(rows, folded, (), statistics)
+    return _forward(_chain(rows, folded, (), None, backward=False), statistics)
 
 
-def folded_linear_backward(rows: Rows, folded: Folded, d_z: Tensor, drift: Drift | None, d_rows: Rows | None) -> Folded:
-    if d_rows is not None and folded.query.shape[1] == 0:
+def folded_linear_backward(
+    rows: Rows, folded: Folded, d_z: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool = False
+) -> Folded | None:
+    if d_rows is not None and folded.query.shape[1] == 0 and not adds:
         d_rows.values.zero_()
-    return _backward(rows, folded, (), d_z, drift, d_rows)[0]
+    return _backward(_chain(rows, folded, (), None, backward=True), d_z, drift, d_rows, adds)[0]
 
 
 def act_linear(z: Tensor, layer: Dense, statistics: bool) -> tuple[Tensor, Statistics]:
-    return _forward(_as_rows(z), None, [layer], statistics)
+    return _forward(_chain(_as_rows(z), None, [layer], None, backward=False), statistics)
 
 
 def act_linear_backward(z: Tensor, layer: Dense, d_out: Tensor, drift: Drift | None) -> tuple[Tensor, DenseGradient]:
-    rows, d_z = _as_rows(z), torch.empty_like(z)
-    return d_z, _backward(rows, None, [layer], d_out, drift, rows._replace(values=d_z))[1][0]
+    rows, d_z = _as_rows(z), floats(*z.shape)
+    chain = _chain(rows, None, [layer], None, backward=True)
+    return d_z, _backward(chain, d_out, drift, rows._replace(values=d_z), adds=False)[1][0]

@@ -1,38 +1,31 @@
 """The small matrices that a task keeps in its cache. Their rows are padded to whole vectors."""
 
 import numpy as np
+from numba import types
 
+from fastrec_kernels.cpu.calls import linked
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, routine
-from fastrec_kernels.cpu.matmul import LINE, _multiply
-from fastrec_kernels.cpu.tile import transpose_square
-from fastrec_kernels.cpu.vector import load, load_whole, store_whole
+from fastrec_kernels.cpu.matmul import LINE, padded
+from fastrec_kernels.cpu.tile import TILE_ROWS, VECTOR_BYTES, transpose_square
+from fastrec_kernels.cpu.vector import Vector, buffer, load, load_whole, splat, store_whole
+from fastrec_kernels.target.cpu_ahead import claim
+from fastrec_kernels.target.cpu_tile import multiply_tiles
 
-NOTHING = (0, 0)  # the `start` of a product that is added to nothing
-
-multiply = _multiply
+NOTHING = np.intp(0), np.intp(0)  # for a product with no `start` or no `slope`
 
 
 @helper
-def whole(width: int) -> int:
-    """`width`, rounded up to whole vectors."""
-    return (width + LANES - 1) // LANES * LANES
-
-
-@routine
 def new_block(rows: int, width: int) -> np.ndarray:
-    """Uninitialised, and aligned with the cache's lines. Long rows get a gap, which spreads them over its sets."""
-    step = whole(width) + (LINE if whole(width) % (8 * LINE) == 0 else 0)
-    raw = np.empty(rows * step + LINE, np.float32)
-    skip = -np.intp(raw.ctypes.data) // 4 % LINE
-    return raw[skip : skip + rows * step].reshape(rows, step)
+    """Uninitialised. Rows of an even number of cache lines get a gap, which spreads a column over the cache's sets."""
+    return buffer(rows, padded(width) + (LINE if padded(width) % (4 * LINE) == 0 else 0))
 
 
 @routine
 def both_ways(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Blocks that hold `weight` and its transpose, padded with zeros."""
     height, width = weight.shape
-    plain, transposed, square = new_block(height, width), new_block(whole(width), height), new_block(LANES, LANES)
+    plain, transposed, square = new_block(height, width), new_block(padded(width), height), buffer(LANES, LANES)
     for i in range(height):
         for j in range(0, width, LANES):
             store_whole(plain, (i, j), load(weight, (i, j)))
@@ -51,12 +44,53 @@ def rows_from(block: np.ndarray, row: int) -> tuple[int, int]:
 
 
 @helper
+def one_row(block: np.ndarray, row: int) -> tuple[int, int]:
+    """`block[row]`, as the start or the slope of every row of a product."""
+    return np.intp(block.ctypes.data) + row * block.strides[0], np.intp(0)
+
+
+@helper
 def by_rows(block: np.ndarray, row: int) -> tuple[int, int, int]:
     """`block[row:]`, as the left factor of `multiply`."""
-    return np.intp(block.ctypes.data) + row * block.strides[0], block.strides[0], 4
+    return np.intp(block.ctypes.data) + row * block.strides[0], block.strides[0], block.strides[1]
 
 
 @helper
 def by_columns(block: np.ndarray, row: int) -> tuple[int, int, int]:
     """`block[row:].T`, as the left factor of `multiply`."""
-    return np.intp(block.ctypes.data) + row * block.strides[0], 4, block.strides[0]
+    return np.intp(block.ctypes.data) + row * block.strides[0], block.strides[1], block.strides[0]
+
+
+@helper
+def _right(operand: tuple[int, int], vectors: int) -> tuple[int, int]:
+    return operand[0] + vectors * VECTOR_BYTES if operand[0] else 0, operand[1]
+
+
+_TWO, _THREE = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
+
+
+@linked(_THREE, _TWO, _TWO, _TWO, _TWO, _THREE, types.int64[::1])
+def _multiply(a: tuple, b: tuple, c: tuple, start: tuple, slope: tuple, shape: tuple, ahead: np.ndarray) -> None:
+    rows, depth, columns = shape
+    vectors, left = (columns + LANES - 1) // LANES, 0
+    for panels in range((vectors + len(TILE_ROWS) - 1) // len(TILE_ROWS), 0, -1):
+        wide = (vectors - left) // panels if panels > 1 else vectors - left  # a narrow panel would idle registers
+        tall = TILE_ROWS[wide - 1]
+        ticket = claim(ahead, (rows + tall - 1) // tall * depth, tall * wide // 2)
+        moved = _right(b, left), _right(c, left), _right(start, left), _right(slope, left)
+        multiply_tiles((a, *moved, (rows, depth, wide), ticket))
+        left += wide
+
+
+@helper
+def multiply(a: tuple, b: tuple, c: tuple, start: tuple, slope: tuple, shape: tuple, ahead: np.ndarray) -> None:
+    """c = start + a @ b, through a leaky activation if it has a `slope`. `shape` is rows, depth and columns."""
+    _multiply((a, b, c, start, slope, shape, ahead))
+
+
+@helper
+def column_sums(block: np.ndarray, start: int, stop: int, j: int) -> Vector:
+    sums = splat(0.0)
+    for i in range(start, stop):
+        sums += load_whole(block, (i, j))
+    return sums

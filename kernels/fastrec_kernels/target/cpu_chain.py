@@ -7,95 +7,36 @@ the sequences begin.
 
 import numpy as np
 
+from fastrec_kernels.cpu.calls import borrowing
 from fastrec_kernels.cpu.host import LANES
-from fastrec_kernels.cpu.jit import helper, jit, routine, share
-from fastrec_kernels.cpu.matmul import BLOCK
-from fastrec_kernels.cpu.vector import load, load_whole, splat, store, store_whole
-from fastrec_kernels.rows.cpu import source_of
-from fastrec_kernels.target.cpu_blocks import new_block
-from fastrec_kernels.target.cpu_dense import activate, activate_backward, linear, linear_backward, new_stage
-from fastrec_kernels.target.cpu_first import (
-    AT,
-    CANDIDATE,
-    COUNT,
-    ROW,
+from fastrec_kernels.cpu.jit import helper, jit, share
+from fastrec_kernels.cpu.vector import buffer, load_whole, splat, store_whole
+from fastrec_kernels.target.cpu_ahead import END, FIRST_LINE, begin, new_list
+from fastrec_kernels.target.cpu_blocks import NOTHING, new_block
+from fastrec_kernels.target.cpu_dense import (
+    activate,
+    activate_backward,
+    early_slope,
+    linear,
+    linear_backward,
+    new_stage,
+)
+from fastrec_kernels.target.cpu_first import first_layer, first_layer_backward, is_folded, new_first
+from fastrec_kernels.target.cpu_runs import (
     SEQUENCE,
-    first_layer,
-    first_layer_backward,
-    new_first,
+    SOURCE,
+    Runs,
+    ends_by,
+    expect_rows,
+    plan,
+    read_pairs,
+    read_rows,
+    write_pairs,
+    write_rows,
 )
 
 
-@routine
-def _plan(offsets: np.ndarray, high: int, candidates: int, place: tuple, runs: np.ndarray) -> tuple:
-    """List the runs of the next block, from `place`. Returns their number, their pairs, and the place after them."""
-    (b, c, row), run_count, pairs = place, 0, 0
-    while row < high and candidates:
-        stop = min(offsets[b + 1], high)
-        count = min(stop - row, len(runs))
-        if count <= 0:
-            b += 1
-            continue
-        if pairs + count > len(runs):
-            break
-        runs[run_count, SEQUENCE], runs[run_count, CANDIDATE], runs[run_count, ROW] = b, c, row
-        runs[run_count, COUNT], runs[run_count, AT] = count, pairs
-        run_count, pairs, c = run_count + 1, pairs + count, c + 1
-        if c == candidates:
-            c, row = 0, row + count
-    return run_count, pairs, (b, c, row)
-
-
-@routine
-def _read_rows(values: np.ndarray, index: np.ndarray, runs: np.ndarray, run_count: int, block: np.ndarray) -> None:
-    for number in range(run_count):
-        row, at = runs[number, ROW], runs[number, AT]
-        for i in range(runs[number, COUNT]):
-            source = source_of(index, row + i)
-            for j in range(0, values.shape[1], LANES):
-                store_whole(block, (at + i, j), load(values, (source, j)))
-
-
-@helper
-def _write_rows(
-    block: np.ndarray, runs: np.ndarray, run_count: int, values: np.ndarray, index: np.ndarray, adds: bool
-) -> None:
-    for number in range(run_count):
-        row, at, is_later = runs[number, ROW], runs[number, AT], adds or runs[number, CANDIDATE] > 0
-        for i in range(runs[number, COUNT]):
-            target = source_of(index, row + i)
-            for j in range(0, values.shape[1], LANES):
-                so_far = load(values, (target, j)) if is_later else splat(0.0)
-                store(values, (target, j), so_far + load_whole(block, (at + i, j)))
-
-
-@helper
-def _write_pairs(block: np.ndarray, runs: np.ndarray, run_count: int, out: np.ndarray) -> None:
-    for number in range(run_count):
-        row, c, at = runs[number, ROW], runs[number, CANDIDATE], runs[number, AT]
-        if out.shape[2] == 1:
-            for i in range(runs[number, COUNT]):
-                out[row + i, c, 0] = block[at + i, 0]
-            continue
-        for i in range(runs[number, COUNT]):
-            for j in range(0, out.shape[2], LANES):
-                store(out, (row + i, c, j), load_whole(block, (at + i, j)))
-
-
-@helper
-def _read_gradient(d_out: np.ndarray, drift: tuple, runs: np.ndarray, run_count: int, block: np.ndarray) -> None:
-    out, constant, slope = drift
-    for number in range(run_count):
-        row, c, at = runs[number, ROW], runs[number, CANDIDATE], runs[number, AT]
-        for i in range(runs[number, COUNT]):
-            for j in range(0, d_out.shape[2], LANES):
-                gradient = load(d_out, (row + i, c, j))
-                if len(slope):
-                    gradient += load(constant, j) + load(slope, j) * load(out, (row + i, c, j))
-                store_whole(block, (at + i, j), gradient)
-
-
-@helper
+@borrowing
 def _add_moments(block: np.ndarray, pairs: int, lanes: np.ndarray, moments: np.ndarray) -> None:
     """Add each column's sum and sum of squares, in float64. In float32 only distances from the first row are summed."""
     for j in range(0, moments.shape[1], LANES):
@@ -112,36 +53,75 @@ def _add_moments(block: np.ndarray, pairs: int, lanes: np.ndarray, moments: np.n
             moments[1, j + lane] += (pairs * origin + 2 * offset) * origin + lanes[1, lane]
 
 
+@helper
+def _start(task: int, tasks: int, rows: tuple, shape: tuple, block: int) -> tuple[Runs, np.ndarray, int]:
+    """The task's first block, a table for its second, and where its rows end."""
+    low, high = share(shape[0], task, tasks)
+    room = min(block, (high - low) * shape[1])
+    table, spare = np.empty((room, SOURCE + 1), np.int64), np.empty((room, SOURCE + 1), np.int64)
+    return plan(rows, shape[1], (np.intp(0), np.intp(0), low), high, table), spare, high
+
+
+@helper
+def _expect(array: np.ndarray, index: np.ndarray, runs: Runs, ahead: np.ndarray) -> None:
+    if len(array) and ends_by(runs, len(index) or len(array)):
+        expect_rows(np.intp(array.ctypes.data), array.strides[0], index, runs, ahead)
+
+
 @jit
 def forward(
-    task: int, tasks: int, rows: tuple, folded: tuple, layers: tuple, depth: int, out: np.ndarray, moments: np.ndarray
+    task: int,
+    tasks: int,
+    rows: tuple,
+    folded: tuple,
+    layers: tuple,
+    sizes: tuple,
+    kept: np.ndarray,
+    out: np.ndarray,
+    moments: np.ndarray,
 ) -> None:
-    """Fill out [N, C, width], and add to moments [tasks, 2, width] unless it is empty."""
-    (values, index, offsets), (size, candidates, _), has_first = rows, out.shape, len(folded[2]) > 0
-    low, high = share(size, task, tasks)
-    room = min(BLOCK, (high - low) * candidates)
-    runs, lanes = np.empty((room, AT + 1), np.int64), new_block(np.intp(2), np.intp(LANES))
-    read = new_block(room, values.shape[1])
-    first = new_first(folded, read)
-    z = new_block(room, len(folded[2])) if has_first else read
-    inner = new_stage(layers[0], z, np.bool_(False))
-    stages = inner, new_stage(layers[1], inner.out, np.bool_(False))
-    result = stages[depth - 1].out if depth else z
+    """Fill out [N, C, width], and add to moments [tasks, 2, width] unless it is empty.
 
-    place = np.intp(0), np.intp(0), low
-    while True:
-        run_count, pairs, place = _plan(offsets, high, candidates, place, runs)
-        if pairs == 0:
-            break
-        _read_rows(values, index, runs, run_count, read)
+    `sizes` holds the number of layers, the pairs in a block, and about how many cycles a pair takes.
+    `kept` gets the last layer's input z, for as many of the first rows as it has.
+    """
+    (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(folded[2]) > 0
+    runs, spare, high = _start(task, tasks, rows, out.shape, block)
+    ahead, lanes, read, in_order = new_list(), buffer(2, LANES), new_block(len(spare), values.shape[1]), index[:0]
+    first = new_first(folded, read, ahead)
+    z = new_block(len(spare), len(folded[2])) if has_first else read
+    inner = new_stage(layers[0], z, np.bool_(False), ahead)
+    outer = new_stage(layers[1], inner.out, np.bool_(False), ahead)
+    result = (z, inner.out, outer.out)[depth]
+    early = depth - (len(kept) > 0)  # the layers whose input is needed only after its activation
+    slopes = (
+        early_slope(inner) if early > 0 and has_first else NOTHING,
+        early_slope(outer) if early > 1 else NOTHING,
+        NOTHING,
+    )
+
+    while runs.pairs:
+        coming = plan(rows, out.shape[1], runs.after, high, spare)
+        ahead[END] = FIRST_LINE
+        _expect(values, index, coming, ahead)
+        _expect(kept, in_order, coming, ahead)
+        _expect(out, in_order, coming, ahead)
+        begin(ahead, runs.pairs * cycles)
+
+        read_rows(values, index, runs, has_first and is_folded(runs), read)
         if has_first:
-            first_layer(first, runs, run_count, pairs, z)
+            first_layer(first, values, runs, slopes[0], z)
         for level in range(depth):
-            activate(stages[level], pairs)
-            linear(stages[level], pairs)
-        _write_pairs(result, runs, run_count, out)
+            stage = outer if level else inner
+            if level == early:
+                write_pairs(stage.z, runs, kept)
+            if slopes[level][0] == 0:
+                activate(stage, runs.pairs)
+            linear(stage, runs.pairs, slopes[level + 1])
+        write_pairs(result, runs, out)
         if len(moments):
-            _add_moments(result, pairs, lanes, moments[task])
+            _add_moments(result, runs.pairs, lanes, moments[task])
+        runs, spare = coming, runs.table
 
 
 @jit
@@ -151,7 +131,8 @@ def backward(
     rows: tuple,
     folded: tuple,
     layers: tuple,
-    depth: int,
+    sizes: tuple,
+    kept: np.ndarray,
     d_out: np.ndarray,
     drift: tuple,
     d_rows: tuple,
@@ -160,39 +141,52 @@ def backward(
 ) -> None:
     """Compute each block's layers again, then go back through them. The weights' gradients have a part for each task.
 
-    Sequence b's gradients go to row b + task of d_query and d_base, so that tasks which share it share no row.
+    d_query and d_base have a spare row for each task after the first, which gets the gradients of its first sequence.
     """
-    (values, index, offsets), (size, candidates, width), has_first = rows, d_out.shape, len(folded[2]) > 0
+    (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(folded[2]) > 0
     (d_values, d_index, adds), (d_query, d_base, d_weights) = d_rows, d_folded
-    low, high = share(size, task, tasks)
-    room = min(BLOCK, (high - low) * candidates)
-    runs = np.empty((room, AT + 1), np.int64)
-    read, d_result = new_block(room, values.shape[1]), new_block(room, width)
-    first = new_first(folded, read)
-    z = new_block(room, len(folded[2])) if has_first else read
-    inner = new_stage(layers[0], z, np.bool_(True))
-    stages = inner, new_stage(layers[1], inner.out, np.bool_(True))
-    d_first = d_query, d_base, task, d_weights[task, 0], d_weights[task, 1]
+    runs, spare, high = _start(task, tasks, rows, d_out.shape, block)
+    ahead, read, in_order = new_list(), new_block(len(spare), values.shape[1]), index[:0]
+    first, d_result = new_first(folded, read, ahead), new_block(len(spare), d_out.shape[2])
+    z = new_block(len(spare), len(folded[2])) if has_first else read
+    inner = new_stage(layers[0], z, np.bool_(True), ahead)
+    outer = new_stage(layers[1], inner.out, np.bool_(True), ahead)
+    shared = runs.table[0, SEQUENCE] if task and runs.size else -1, len(rows[2]) + task - 2
+    d_first, no_drift = (
+        (d_query, d_base, shared, d_weights[task, 0], d_weights[task, 1]),
+        (kept, drift[1][:0], drift[2][:0]),
+    )
 
-    place = np.intp(0), np.intp(0), low
-    while True:
-        run_count, pairs, place = _plan(offsets, high, candidates, place, runs)
-        if pairs == 0:
-            break
-        _read_rows(values, index, runs, run_count, read)
-        if has_first and depth:
-            first_layer(first, runs, run_count, pairs, z)
+    while runs.pairs:
+        coming = plan(rows, d_out.shape[1], runs.after, high, spare)
+        ahead[END] = FIRST_LINE
+        _expect(values, index, coming, ahead)
+        for array in kept, d_out, drift[0]:
+            _expect(array, in_order, coming, ahead)
+        _expect(d_values, d_index, coming, ahead)
+        begin(ahead, runs.pairs * cycles)
+
+        read_rows(values, index, runs, np.bool_(False), read)
+        computed = depth - ends_by(runs, len(kept))  # the layers whose input is computed again
+        if has_first and computed > 0:
+            first_layer(first, values, runs, NOTHING, z)
         for level in range(depth):
-            activate(stages[level], pairs)
-            if level + 1 < depth:
-                linear(stages[level], pairs)
-        _read_gradient(d_out, drift, runs, run_count, d_result)
+            stage = outer if level else inner
+            if level == computed:
+                read_pairs(kept, no_drift, runs, stage.z)
+            activate(stage, runs.pairs)
+            if level + 1 < computed:
+                linear(stage, runs.pairs, NOTHING)
+
+        read_pairs(d_out, drift, runs, d_result)
         d_z = d_result
         for level in range(depth - 1, -1, -1):
-            linear_backward(stages[level], pairs, d_z, d_layers[level][task])
-            activate_backward(stages[level], pairs, d_layers[level][task])
-            d_z = stages[level].hidden
+            stage, gradient = outer if level else inner, d_layers[level][task]
+            linear_backward(stage, runs.pairs, d_z, gradient)
+            activate_backward(stage, runs.pairs, gradient)
+            d_z = stage.hidden
         if has_first:
-            first_layer_backward(first, runs, run_count, pairs, d_z, d_first, len(d_values) > 0)
+            first_layer_backward(first, runs, d_z, d_first, len(d_values) > 0)
         if len(d_values):
-            _write_rows(read if has_first else d_z, runs, run_count, d_values, d_index, adds)
+            write_rows(read if has_first else d_z, runs, d_values, d_index, adds)
+        runs, spare = coming, runs.table

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastrec_kernels.operation import Gradients, Operation, kernels
+from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 from fastrec_kernels.target.mlp import Activation, Dense, Drift, Mlp, Moments
@@ -47,30 +47,39 @@ class FoldedInputs(NamedTuple):
     weight: Tensor
     bias: Tensor
     statistics: bool
+    relays: bool  # see `scores`
     backend: str
 
 
 def _folded_forward(x: FoldedInputs) -> tuple[Tensor, ...]:
     rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias)
-    return _with_moments(*kernels("target", x.backend).folded_linear(rows, folded, x.statistics))
+    results = _with_moments(*kernels("target", x.backend).folded_linear(rows, folded, x.statistics))
+    return *results, x.values.detach() if x.relays else x.values.new_empty(0)
 
 
 def _folded_allocate(x: FoldedInputs) -> tuple[Tensor, ...]:
-    return _allocate(x.values, Rows(*x[:4]).size * x.query.shape[1], x.weight.shape[0], x.statistics)
+    pairs = Rows(*x[:4]).size * x.query.shape[1]
+    return *_allocate(x.values, pairs, x.weight.shape[0], x.statistics), x.values.new_empty(0)
 
 
 def _folded_backward(
     x: FoldedInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]
 ) -> Gradients:
     rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias)
-    d_z, drift = _output_gradient(outputs, gradients, x.statistics)
-    d_rows = new_gradient(rows) if "values" in wanted else None
-    d_folded = kernels("target", x.backend).folded_linear_backward(rows, folded, d_z, drift, d_rows)
+    d_z, drift = _output_gradient(outputs[:3], gradients[:3], x.statistics)
+    backward = kernels("target", x.backend).folded_linear_backward
+    if x.relays and gradients[3] is not None:
+        # Only pooling's backward pass has seen this tensor, so it is ours to add to, and to return under a new name.
+        d_rows: Rows | None = rows._replace(values=torch.from_numpy(gradients[3].numpy()))
+        d_folded = backward(rows, folded, d_z, drift, d_rows, adds=True)
+    else:
+        d_rows = new_gradient(rows) if "values" in wanted else None
+        d_folded = backward(rows, folded, d_z, drift, d_rows)
     found = unfold(x.query, x.weight, d_folded)
     return found if d_rows is None else found | {"values": collect_gradient(rows, d_rows, x.backend)}
 
 
-FOLDED_LINEAR = Operation("folded_linear", FoldedInputs, _folded_forward, _folded_allocate, _folded_backward, outputs=3)
+FOLDED_LINEAR = Operation("folded_linear", FoldedInputs, _folded_forward, _folded_allocate, _folded_backward, outputs=4)
 
 
 class ActInputs(NamedTuple):
@@ -106,12 +115,18 @@ def _act_backward(x: ActInputs, outputs: Sequence[Tensor], gradients: Sequence[A
 ACT_LINEAR = Operation("act_linear", ActInputs, _act_forward, _act_allocate, _act_backward, outputs=3)
 
 
-def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> Tensor:
-    """`reference.scores`, on checked arguments."""
+def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> tuple[Tensor, Rows]:
+    """`reference.scores`, on checked arguments, and the rows for `segment_pool` alone to pool.
+
+    On the CPU these may be relayed through the first layer. Its backward pass then adds to the gradient that pooling
+    gave them, where autograd would make a second one and sum the two.
+    """
+    relays = backend == "numba" and rows.values.requires_grad and not must_dispatch()
+    relays = relays and (rows.index is None or rows.masked)
     statistics = [not isinstance(layer.activation, Activation) for layer in mlp.layers] + [False]
-    z, mean, variance = FOLDED_LINEAR(*rows, query, mlp.weight, mlp.bias, statistics[0], backend)
+    z, mean, variance, relayed = FOLDED_LINEAR(*rows, query, mlp.weight, mlp.bias, statistics[0], relays, backend)
     for depth, (activation, weight, bias) in enumerate(mlp.layers):
         if not isinstance(activation, Activation):
             activation = activation(Moments(mean, variance, rows.offsets[-1] * query.shape[1]))
         z, mean, variance = ACT_LINEAR(z, *activation, weight, bias, statistics[depth + 1], backend)
-    return z.reshape(rows.size, query.shape[1])
+    return z.reshape(rows.size, query.shape[1]), rows._replace(values=relayed) if relays else rows

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.backends import fall_back
-from fastrec_kernels.operation import Gradients, Operation, kernels
+from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
 from fastrec_kernels.pool.op import PoolInputs, allocate_pooled, pool_backward, segment_pool
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
@@ -18,6 +18,7 @@ from fastrec_kernels.target.weights import fold, name_gradients, unfold
 # The largest keys, first and second hidden layer that `mlp_score` takes.
 FUSED_SIZES = {"numba": (1024, 256, 256), "triton": (64, 128, 64)}
 FUSED_GPU_FLOAT32_SIZES = (32, 64, 32)  # larger weights would not fit in shared memory
+KEPT_FLOATS = 2**22  # of the last hidden layer, that the CPU's backward pass reads and need not compute again
 MAX_GPU_WIDTH = 4096  # of a hidden layer, which one block holds a row of
 
 
@@ -43,8 +44,9 @@ class Inputs(NamedTuple):
     bias2: Tensor | None
     added: Tensor | None
     partition: Tensor | None
-    partitions: int
+    partitions: int  # 0 for the scores alone
     softmax: bool
+    kept_rows: int
     backend: str
 
     @property
@@ -58,29 +60,43 @@ class Inputs(NamedTuple):
 
 def _forward(x: Inputs) -> tuple[Tensor, ...]:
     rows = Rows(*x[:4]).lean()
-    scores = kernels("target", x.backend).mlp_score(rows, fold(x.query, x.weight, x.bias), x.layers)
+    kept = _allocate_kept(x)
+    scores = kernels("target", x.backend).mlp_score(
+        rows, fold(x.query, x.weight, x.bias), x.layers, *([kept] if x.kept_rows else [])
+    )
     if x.added is not None:
         scores += x.added
-    return *kernels("pool", x.backend).segment_pool(rows, scores, x.partition, x.partitions, x.softmax), scores
+    if x.partitions == 0:
+        return *allocate_pooled(rows, scores.shape[1], 0), scores, kept
+    return *kernels("pool", x.backend).segment_pool(rows, scores, x.partition, x.partitions, x.softmax), scores, kept
+
+
+def _allocate_kept(x: Inputs) -> Tensor:
+    width = (x.weight1 if x.weight2 is None else x.weight2).shape[1]
+    return x.values.new_empty((x.kept_rows, x.query.shape[1], width), dtype=torch.float32)
 
 
 def _allocate(x: Inputs) -> tuple[Tensor, ...]:
     rows, candidates = Rows(*x[:4]), x.query.shape[1]
     scores = x.values.new_empty(rows.size, candidates, dtype=torch.float32)
-    return *allocate_pooled(rows, candidates, x.partitions), scores
+    return *allocate_pooled(rows, candidates, x.partitions), scores, _allocate_kept(x)
 
 
 def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
     rows, layers = Rows(*x[:4]).lean(), x.layers
-    (pooled, lse, scores), (d_pooled, d_lse, d_direct) = outputs, gradients
+    (pooled, lse, scores, kept), (d_pooled, d_lse, d_direct) = outputs, gradients
     # Candidates add to a key's gradient in turn, and many of them would lose too much to 16-bit rounding.
     d_rows = new_gradient(rows, torch.float32 if scores.shape[1] > 4 else None)
-    pooling = PoolInputs(*rows, scores, x.partition, x.partitions, x.softmax, x.backend)
-    d_scores = pool_backward(pooling, rows, pooled, lse, d_pooled, d_lse, d_rows)
+    if x.partitions:
+        pooling = PoolInputs(*rows, scores, x.partition, x.partitions, x.softmax, x.backend)
+        d_scores = pool_backward(pooling, rows, pooled, lse, d_pooled, d_lse, d_rows)
+    else:
+        d_scores = torch.zeros_like(scores)
+        d_rows.values.zero_()
     if d_direct is not None:
         d_scores += d_direct
     d_folded, d_layers = kernels("target", x.backend).mlp_score_backward(
-        rows, fold(x.query, x.weight, x.bias), layers, d_scores, d_rows
+        rows, fold(x.query, x.weight, x.bias), layers, d_scores, d_rows, *([kept] if x.kept_rows else [])
     )
     found = unfold(x.query, x.weight, d_folded)
     for depth, (layer, d_layer) in enumerate(zip(layers, d_layers, strict=True), 1):
@@ -92,18 +108,27 @@ def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wa
     return found
 
 
-ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=3)
+ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=4, private=1)
 
 
 def _fuses(rows: Rows, mlp: Mlp, backend: str) -> bool:
     if backend == "reference" or len(mlp.layers) not in (1, 2):
         return False
-    if not all(isinstance(each, Activation) and each.kind != "row_gate" for each, _, _ in mlp.layers):
+    if not all(
+        isinstance(each, Activation) and (each.kind != "row_gate" or backend == "numba") for each, _, _ in mlp.layers
+    ):
         return False
     sizes = [mlp.weight.shape[1] // 4, *(layer.weight.shape[1] for layer in mlp.layers)]
     single = backend == "triton" and rows.values.dtype == torch.float32
     limits = FUSED_GPU_FLOAT32_SIZES if single else FUSED_SIZES[backend]
     return all(size <= limit for size, limit in zip(sizes, limits, strict=False))
+
+
+def _kept_rows(rows: Rows, floats_per_row: int, backend: str) -> int:
+    """None in a compiled graph, which would have to compare sizes that it may not know."""
+    if backend != "numba" or not torch.is_grad_enabled() or must_dispatch():
+        return 0
+    return min(rows.size, KEPT_FLOATS // max(floats_per_row, 1))
 
 
 def attend(
@@ -124,8 +149,9 @@ def attend(
         layers: list[Any] = [(*each, weight, bias) for each, weight, bias in mlp.layers]  # type: ignore[misc]
         second = layers[1] if len(layers) == 2 else ("", None, None, None, None, None)
         first = (query, mlp.weight, mlp.bias, *layers[0])
-        return ATTEND(*rows, *first, *second, added, partition, partitions, softmax, backend)
-    found = scores(rows, query, mlp, backend)
+        kept_rows = _kept_rows(rows, query.shape[1] * mlp.layers[-1].weight.shape[1], backend)
+        return ATTEND(*rows, *first, *second, added, partition, partitions, softmax, kept_rows, backend)[:3]
+    found, rows = _unfused_scores(rows, query, mlp, backend)
     found = found if added is None else found + added
     return *segment_pool(rows, found, partition, partitions, softmax, backend), found
 
@@ -133,7 +159,13 @@ def attend(
 def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> Tensor:
     """`reference.scores`, on checked arguments."""
     if _fuses(rows, mlp, backend):
-        return attend(rows, query, mlp, None, None, 1, False, backend)[2]
+        return attend(rows, query, mlp, None, None, 0, False, backend)[2]
+    return _unfused_scores(rows, query, mlp, backend)[0]
+
+
+def _unfused_scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> tuple[Tensor, Rows]:
     if backend == "triton" and any(layer.weight.shape[1] > MAX_GPU_WIDTH for layer in mlp.layers):
         backend = fall_back(f"a hidden layer is wider than {MAX_GPU_WIDTH}")
-    return reference.scores(rows, query, mlp) if backend == "reference" else layered.scores(rows, query, mlp, backend)
+    if backend == "reference":
+        return reference.scores(rows, query, mlp), rows
+    return layered.scores(rows, query, mlp, backend)
