@@ -47,7 +47,9 @@ def prepare(source: Path, store: Path) -> tuple[float, int]:
     """Return the seconds and the peak resident bytes of the whole command."""
     started = time.perf_counter()
     command = ["-m", "fastrec", "prepare", str(source), "--category", "category", "--out", str(store)]
-    process = subprocess.Popen([sys.executable, *command])
+    # The allocator settings of the other benchmarks keep freed memory, and a user's shell has none of them.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
+    process = subprocess.Popen([sys.executable, *command], env=environment)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
