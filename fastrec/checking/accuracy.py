@@ -62,7 +62,10 @@ def results(call: Call, forward: Forward = nn.Module.__call__) -> dict[str, Tens
     generator = torch.Generator().manual_seed(0)
     # Rounded to few bits, so that they are the same in every precision.
     upstream = [(torch.randn(out.shape, generator=generator) * 8).round().div(8).to(out) for out in outputs]
-    gradients = torch.autograd.grad(outputs, list(leaves.values()), upstream, materialize_grads=True)
+    ends, starts = zip(
+        *((out, up) for out, up in zip(outputs, upstream, strict=True) if out.requires_grad), strict=True
+    )
+    gradients = torch.autograd.grad(ends, list(leaves.values()), starts, materialize_grads=True)
     found = {f"output {i}": out for i, out in enumerate(outputs)} | dict(call.layer.named_buffers())
     found |= {f"gradient of {name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
     return {name: tensor.detach() for name, tensor in found.items()}

@@ -6,13 +6,27 @@ import triton.language as tl
 from torch import Tensor
 
 from fastrec_kernels.gpu.launch import blocks, cover, launch, precision
-from fastrec_kernels.gpu.settings import tile
+from fastrec_kernels.gpu.settings import Tile, tile
 from fastrec_kernels.gpu.spans import enter_span, merge, new_pieces, piece_end, split
 from fastrec_kernels.gpu.tiles import load_tile, load_vector, places, store_tile
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.target.gpu_fused import fold_tile
 from fastrec_kernels.target.gpu_layers import moments, with_drift
 from fastrec_kernels.target.mlp import Drift, Folded
+
+
+@triton.jit
+def fold_tile(
+    key_ptr: tl.tensor,
+    product_ptr: tl.tensor,
+    query: tl.tensor,
+    units: tl.tensor,
+    columns: tl.tensor,
+    H: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tensor:
+    """[units, columns] of the first layer's weight for one query."""
+    key = load_tile(key_ptr, units, units < H, columns, D)
+    return key + load_tile(product_ptr, units, units < H, columns, D) * query[None, :]
 
 
 @triton.jit(do_not_specialize=["batch", "span", "candidates"])
@@ -72,22 +86,24 @@ def _folded_keys_backward(
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """Goes through the candidates and the blocks of units in turn, so that each weight is folded once a piece."""
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     start, end, sequence = enter_span(offsets_ptr, batch, tl.program_id(0), span)
     while start < end:
         stop = piece_end(offsets_ptr, sequence, end)
-        for first in range(start, stop, ROWS):
-            rows = first + tl.arange(0, ROWS)
-            valid = rows < stop
-            d_keys = tl.zeros([ROWS, COLUMNS], tl.float32)
-            for candidate in range(candidates):
-                query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
-                for lowest in range(0, H, UNITS):
-                    units = lowest + tl.arange(0, UNITS)
+        for candidate in range(tl.where(stop > start, candidates, 0)):
+            query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
+            for lowest in range(0, H, UNITS):
+                units = lowest + tl.arange(0, UNITS)
+                weight = fold_tile(key_ptr, product_ptr, query, units, columns, H, D).to(d_z_ptr.dtype.element_ty)
+                for first in range(start, stop, ROWS):
+                    rows = first + tl.arange(0, ROWS)
+                    valid = rows < stop
+                    at = places(d_index_ptr, rows, valid)
+                    so_far = load_tile(d_x_ptr, at, valid, columns, D).to(tl.float32)
                     d_z = load_tile(d_z_ptr, rows.to(tl.int64) * candidates + candidate, valid, units, H)
-                    weight = fold_tile(key_ptr, product_ptr, query, units, columns, H, D).to(d_z.dtype)
-                    d_keys = tl.dot(d_z, weight, d_keys, input_precision=PRECISION)
-            store_tile(d_x_ptr, places(d_index_ptr, rows, valid), valid, columns, D, d_keys)
+                    store_tile(d_x_ptr, at, valid, columns, D, so_far + tl.dot(d_z, weight, input_precision=PRECISION))
+                tl.debug_barrier()  # the next turn reads what this one wrote
         start, sequence = stop, sequence + 1
 
 
@@ -139,30 +155,42 @@ def _folded_weights_backward(
     store_tile(share_ptr, (program * 2 + 1) * H + units, units < H, columns, D, d_product)
 
 
-def _constants(rows: Rows, width: int) -> dict:
-    shape = tile("folded", rows.values)
-    sides = {"ROWS": shape.rows, "UNITS": cover(width, shape.columns), "COLUMNS": cover(rows.dim, shape.depth)}
-    return {"D": rows.dim, "H": width, "PRECISION": precision(rows.values)} | sides | shape.options
+def _tiling(kernel: str, rows: Rows, width: int) -> tuple[Tile, tuple[int, int], dict]:
+    """The settings; how many blocks the units and the keys' columns make; and the kernel's constants."""
+    shape = tile(kernel, rows.values)
+    units, columns = cover(width, shape.columns), cover(rows.dim, shape.depth)
+    sizes = {"D": rows.dim, "H": width, "ROWS": shape.rows, "UNITS": units, "COLUMNS": columns}
+    parts = blocks(width, units), blocks(rows.dim, columns)
+    return shape, parts, sizes | {"PRECISION": precision(rows.values)} | shape.options
 
 
 def folded_linear(rows: Rows, folded: Folded, statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
     _, candidates, width = folded.base.shape
-    constants, z = _constants(rows, width), rows.values.new_empty(rows.size * candidates, width)
-    spans = split(rows, constants["ROWS"], 16)
-    grid = spans.programs * candidates, blocks(width, constants["UNITS"])
+    shape, parts, constants = _tiling("folded", rows, width)
+    spans, z = split(rows, shape.rows, shape.waves), rows.values.new_empty(rows.size * candidates, width)
+    grid = spans.programs * candidates, parts[0]
     launch(_folded_linear, grid, *rows[:3], *folded, z, rows.batch, spans.rows, candidates, **constants)
     return z, moments(z) if statistics else None
 
 
-def folded_linear_backward(rows: Rows, folded: Folded, d_z: Tensor, drift: Drift | None, d_rows: Rows | None) -> Folded:
-    _, candidates, width = folded.base.shape
-    constants, d_z = _constants(rows, width), with_drift(d_z, drift)
-    parts = blocks(width, constants["UNITS"]), blocks(rows.dim, constants["COLUMNS"])
+def folded_linear_backward(
+    rows: Rows, folded: Folded, d_z: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool = False
+) -> Folded:
+    """With `adds`, `d_rows` already holds a part of the keys' gradient."""
+    (_, candidates, width), d_z = folded.base.shape, with_drift(d_z, drift)
     if d_rows is not None:
-        spans = split(rows, constants["ROWS"], 16)
-        arguments = *d_rows[:3], folded.query, folded.key, folded.product, d_z, rows.batch, spans.rows, candidates
+        shape, parts, constants = _tiling("folded_keys", rows, width)
+        spans = split(rows, shape.rows, shape.waves)
+        # Many turns would lose too much to 16-bit rounding.
+        d_x = d_rows.values.float() if candidates * parts[0] > 4 else d_rows.values
+        if not (adds or d_rows.masked):
+            d_x.zero_()
+        arguments = d_x, *d_rows[1:3], folded.query, folded.key, folded.product, d_z, rows.batch, spans.rows, candidates
         launch(_folded_keys_backward, (spans.programs, parts[1]), *arguments, **constants)
-    spans = split(rows, constants["ROWS"], 4 / (parts[0] * parts[1]))
+        if d_x is not d_rows.values:
+            d_rows.values.copy_(d_x)
+    shape, parts, constants = _tiling("folded_weights", rows, width)
+    spans = split(rows, shape.rows, shape.waves / (parts[0] * parts[1]))
     pieces = new_pieces(rows, spans, candidates, width + parts[0] * rows.dim)
     shares = d_z.new_empty(spans.programs, 2, width, rows.dim, dtype=torch.float32)
     arguments = *rows[:3], folded.query, folded.product, d_z, pieces, shares, rows.batch, spans.rows, candidates

@@ -85,8 +85,7 @@ def _allocate(x: Inputs) -> tuple[Tensor, ...]:
 def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
     rows, layers = Rows(*x[:4]).lean(), x.layers
     (pooled, lse, scores, kept), (d_pooled, d_lse, d_direct) = outputs, gradients
-    # Candidates add to a key's gradient in turn, and many of them would lose too much to 16-bit rounding.
-    d_rows = new_gradient(rows, torch.float32 if scores.shape[1] > 4 else None)
+    d_rows = new_gradient(rows)
     if x.partitions:
         pooling = PoolInputs(*rows, scores, x.partition, x.partitions, x.softmax, x.backend)
         d_scores = pool_backward(pooling, rows, pooled, lse, d_pooled, d_lse, d_rows)
