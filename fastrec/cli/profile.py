@@ -21,8 +21,8 @@ def profile(
     measure: Annotated[bool, Option(help="Time the models, beside the statistics.")] = True,
     device: Device = "auto",
     dtype: Dtype = "fp32",
-    batch_size: Annotated[int | None, Option(help="Samples in a step: 256, or 4,096 on a GPU.")] = None,
-    seconds: Annotated[float, Option(help="Keep timing the training steps of each length for this long.")] = 1.0,
+    batch_size: Annotated[int | None, Option(help="Samples in a step: 64, or 2,048 on a GPU.")] = None,
+    seconds: Annotated[float, Option(help="Keep timing the training steps of each length for this long.")] = 0.5,
     memory: Annotated[
         float | None, Option(metavar="GB", help="Run no model that needs more. By default, half of what is free.")
     ] = None,

@@ -19,13 +19,14 @@ from fastrec.profiling.contenders import FASTREC_DIN, FASTREC_DINMP, PADDED_DIN,
 from fastrec.profiling.sampling import Drawn
 from fastrec.profiling.stages import time_stages, write_trace
 from fastrec.progress import progress_bar
+from fastrec.training.din.commands import DEFAULT_SETTINGS
 
 USUAL = 50  # the length that DIN is usually cut to
 LENGTHS = (20, USUAL, 200, 1000, 10_000, 100_000)
 MOST_KEYS = {"cpu": 2**20, "cuda": 2**23}  # a batch is halved until it has no more
-REQUESTS, CANDIDATES, TURNS = 200, 50, 10
+REQUESTS, CANDIDATES, TURNS = 200, 20, 10
 LEAST_FOR_P99 = 100
-PATIENCE = 5.0  # seconds for one step, or for one model's requests at one length, times `seconds` if that is more
+PATIENCE = 3.0  # seconds for one step, or for one model's requests at one length, times `seconds` if that is more
 
 
 @dataclass
@@ -48,7 +49,11 @@ class Cost:
 
     @property
     def title(self) -> str:
-        return f"{self.model}, {f'last {self.last:,}' if self.last else 'whole history'}"
+        return f"{self.model}, {self.history}"
+
+    @property
+    def history(self) -> str:
+        return f"last {self.last:,}" if self.last else "whole history"
 
 
 @dataclass
@@ -58,11 +63,10 @@ class Costs:
     candidates: int  # in a request
     mismatch: str | None  # how fastrec DIN's logits differ from the padded ones, if they do
     points: list[Cost] = field(default_factory=list)
+    as_trained: list[Cost] = field(default_factory=list)  # each model at its usual length, in the trainer's batches
 
     def of(self, model: str, last: int | None) -> Cost:
-        """A length that no history exceeds is the whole history."""
-        found = {point.last: point for point in self.points if point.model == model}
-        return found.get(last, found[None])
+        return next(point for point in self.points if (point.model, point.last) == (model, last))
 
 
 @dataclass
@@ -97,7 +101,7 @@ class Meter:
             for last in lengths:
                 update(advance=1, note=f"last {last:,}" if last else "whole history")
                 contenders = [contender.reading(last) for contender in self.contenders]
-                batches = self._batches(contenders[0])
+                batches = self._batches(contenders[0], self.batch_size)
                 entries = [(contender, Cost(contender.name, last, len(batches[0]))) for contender in contenders]
                 self._time_training(entries, batches)
                 self._time_requests(entries)
@@ -106,6 +110,7 @@ class Meter:
                     if (cost.model, last) in staged and not cost.training_not_run:
                         cost.stage_seconds = time_stages(contender, batches, self.seconds / 4)
                         traced[cost.title] = contender, batches
+            costs.as_trained = [*self._as_trained(self.contenders[:2], usual), *self._as_trained(self.contenders[2:])]
         if trace:
             write_trace(trace, traced, self.runtime.device.type == "cuda")
         return costs
@@ -116,8 +121,15 @@ class Meter:
         padded, packed = ({"logits": din.reading(USUAL).score(row, self.donors[0])} for din in self.contenders[:2])
         return compare(packed, padded, tolerance(setup))[1]
 
-    def _batches(self, contender: Contender) -> list[np.ndarray]:
-        size, most = self.batch_size, MOST_KEYS.get(self.runtime.device.type, MOST_KEYS["cpu"])
+    def _as_trained(self, contenders: list[Contender], last: int | None = None) -> list[Cost]:
+        contenders = [contender.reading(last) for contender in contenders]
+        batches = self._batches(contenders[0], DEFAULT_SETTINGS.batch_size)
+        entries = [(contender, Cost(contender.name, last, len(batches[0]))) for contender in contenders]
+        self._time_training(entries, batches)
+        return [cost for _, cost in entries]
+
+    def _batches(self, contender: Contender, size: int) -> list[np.ndarray]:
+        most = MOST_KEYS.get(self.runtime.device.type, MOST_KEYS["cpu"])
         while True:
             batches = typical_batches(self.by_length, size, self.rng)
             if size == 1 or contender.keys(batches[0]).sum() <= most:

@@ -54,6 +54,10 @@ def hardware(costs: Costs) -> str:
     return ", ".join([facts["hardware"], *threads, facts["dtype"]])
 
 
+def batch_sizes(costs: Costs) -> str:
+    return " to ".join(dict.fromkeys(f"{pick(cost.batch_size for cost in costs.points):,}" for pick in (min, max)))
+
+
 def signs_of_trouble(profile: Profile) -> list[str]:
     found, rows, lengths, signs = profile.trouble, profile.rows, profile.per_user, []
     if found.equal_times:
@@ -72,7 +76,7 @@ def signs_of_trouble(profile: Profile) -> list[str]:
     if profile.by_category and found.uncategorised >= 0.05 * rows:
         signs.append(f"{percent(found.uncategorised / rows)} of rows have no category.")
     if profile.costs and profile.costs.mismatch:
-        signs.append(f"fastrec and PyTorch disagree here ({profile.costs.mismatch}): run `fastrec check`.")
+        signs.append(f"fastrec and PyTorch disagree here ({profile.costs.mismatch}): run fastrec check.")
     return signs
 
 
@@ -90,15 +94,15 @@ def recommend(profile: Profile) -> Recommendation:
         return Recommendation("There are no histories to learn from.", reasons, None)
     for rung in profile.truncation:
         if rung.last <= USUAL and min(rung.events_kept or 0, 1 - (rung.returns_missed or 0)) >= ENOUGH:
-            reasons = f"{_loss(rung)} {_price(profile, FASTREC_DIN, rung.last)}"
+            reasons = f"{_loss(rung)} {_price(profile, FASTREC_DIN)}"
             command = _command(profile, "din", "--last", str(rung.last))
             return Recommendation("Histories are short: DIN on the newest events is enough.", reasons.strip(), command)
 
-    sentences = [_loss(usual_truncation(profile)), _price(profile, FASTREC_DINMP, None)]
+    sentences = [_loss(usual_truncation(profile)), _price(profile, FASTREC_DINMP)]
     if profile.by_category and profile.by_item.keys_per_sample > max(MANY_KEYS, profile.by_category.keys_per_sample):
         fewer = wording.times(profile.by_item.keys_per_sample / profile.by_category.keys_per_sample)
         sentences.append(f"If that is too slow, --key category reads {fewer} fewer keys.")
-    sentences.append("Let `fastrec evaluate` judge the gain.")
+    sentences.append("Only training both shows the gain in accuracy.")
     edges, groups = profile.partitions.suggested_windows.edges, str(profile.partitions.suggested_groups)
     command = _command(profile, "dinmp", "--time-edges", edges, "--category-groups", groups)
     return Recommendation("Train on the whole history.", " ".join(filter(None, sentences)), command)
@@ -111,16 +115,14 @@ def _loss(rung: Truncation) -> str:
     return f"{kept} and misses {percent(rung.returns_missed)} of the returns to an item."
 
 
-def _price(profile: Profile, model: str, last: int | None) -> str:
-    if profile.costs is None or not (speed := profile.costs.of(model, last).samples_per_second):
-        return ""
-    subject = "DIN" if last else "DINMP on everything"
-    text = f"{subject} takes about {span(TRAINING_SHARE * profile.rows / speed)} an epoch here"
-    padded = profile.costs.of(PADDED_DIN, last or USUAL)
-    if not padded.samples_per_second:
-        return f"{text}."
-    epoch = span(TRAINING_SHARE * profile.rows / padded.samples_per_second)
-    return f"{text}, against {epoch} for {PADDED_DIN}{'' if last else f' on the last {USUAL}'}."
+def _price(profile: Profile, model: str) -> str:
+    measured = {cost.model: cost for cost in profile.costs.as_trained} if profile.costs else {}
+    epochs = [
+        f"{span(TRAINING_SHARE * profile.rows / cost.samples_per_second)} for {name} on the {cost.history}"
+        for name in (model, PADDED_DIN)
+        if (cost := measured.get(name)) and cost.samples_per_second
+    ]
+    return f"An epoch here takes about {', and '.join(epochs)}." if epochs else ""
 
 
 def _command(profile: Profile, model: str, *options: str) -> str:

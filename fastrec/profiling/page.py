@@ -45,7 +45,7 @@ def render(profile: Profile) -> str:
         costs=costs,
         cost_plots=plots.cost_plots(costs, profile.at_sample_time.longest) if costs else [],
         hardware=findings.hardware(costs) if costs else None,
-        stages=STAGES,
+        stages=dict(zip(STAGES, (plots.GREY, plots.ORANGE, plots.BLUE, plots.GREEN, plots.VIOLET), strict=True)),
     )
 
 

@@ -13,13 +13,16 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocator, PercentFormatter
 
 from fastrec.benchmarks import wording
+from fastrec.profiling import findings
 from fastrec.profiling.contenders import NAMES
 from fastrec.profiling.costs import Costs
 
 if TYPE_CHECKING:
     from fastrec.profiling.report import Profile
 
-BLUE, ORANGE, GREEN, GREY, INK, RULE = "#2a6fb0", "#dd8420", "#0f8f72", "#8793a1", "#566270", "#e7ebf0"
+BLUE, ORANGE, GREEN, VIOLET, GREY = "#2a6fb0", "#dd8420", "#0f8f72", "#8a63b8", "#8793a1"
+INK, RULE = "#566270", "#e7ebf0"
+# A user's own matplotlib settings, such as LaTeX text or a tight bounding box, must not reach the page.
 STYLE = {name: value for name, value in rcParamsDefault.items() if name.startswith(("text.", "savefig.", "axes."))} | {
     "svg.fonttype": "none",
     "svg.hashsalt": "fastrec",
@@ -102,7 +105,12 @@ def cost_plots(costs: Costs, longest: int) -> list[Plot]:
     return [
         plot("Training throughput", "Samples a second, for whole steps", lines("samples_per_second"), wording.amount),
         plot("Latency", request, latencies, wording.duration),
-        plot("Peak memory", "Of one training step", lines("peak_bytes"), wording.size),
+        plot(
+            "Peak memory",
+            f"Of one training step, in batches of {findings.batch_sizes(costs)}",
+            lines("peak_bytes"),
+            wording.size,
+        ),
     ]
 
 
@@ -130,7 +138,8 @@ def _logarithmic(axes: Any, axis: Any, spell: Callable[[float], str]) -> None:
     margin = max((high / low) ** 0.06, (5 * low / high) ** 0.5)
     axes.set(**{f"{axis.axis_name}lim": (low / margin, high * margin)})
     axes.set(**{f"{axis.axis_name}scale": "log"})
-    axis.set_major_locator(LogLocator(subs=(1,) if high / low > 100 else (1, 2, 5), numticks=12))
+    subs = (1,) if high / low > 300 else (1, 2, 5)
+    axis.set_major_locator(LogLocator(subs=subs, numticks=12))
     axis.set_major_formatter(FuncFormatter(lambda value, _: spell(value).replace(".00", "").replace("0.0", "0")))
     axis.set_minor_locator(NullLocator())
 

@@ -23,7 +23,7 @@ from fastrec.profiling.sampling import Drawn
 from fastrec.profiling.trouble import trouble
 from fastrec.training import Runtime
 
-BATCH_SIZES = {"cpu": 256, "cuda": 4096}
+BATCH_SIZES = {"cpu": 64, "cuda": 2048}  # small, because the padded baseline takes most of the time
 MOST_BATCH_SIZE, MOST_SECONDS = 2**16, 600
 
 
@@ -34,7 +34,7 @@ def profile(
     device: str = "auto",
     dtype: str = "fp32",
     batch_size: int | None = None,
-    seconds: float = 1.0,
+    seconds: float = 0.5,
     memory_gb: float | None = None,
     trace: PathLike | None = None,
     seed: int = 0,
@@ -116,6 +116,8 @@ def _data_options(path: str | None, columns: Columns, log: EventLog) -> list[str
         value, flag = getattr(columns, field.name), "--" + field.name.replace("_", "-")
         if field.name == "features":
             options += [word for name in value for word in ("--feature", name)]
+        elif field.name == "items" and isinstance(value, str):  # the command line made it absolute
+            options += [flag, value.removeprefix(os.path.join(os.getcwd(), ""))]
         elif isinstance(value, tuple):
             options += [flag, ",".join(value)]
         elif isinstance(value, str | os.PathLike):

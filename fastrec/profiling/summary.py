@@ -23,8 +23,11 @@ WIDTH, LABEL, MOST_COLUMNS, CELL = 100, 10, 9, 31
 def summary(profile: Profile) -> str:
     advice, layout = profile.recommendation, profile.partitions
     keyings = {"item": profile.by_item, "category": profile.by_category}
+    if layout.default_windows == layout.suggested_windows:
+        windows = [_windows("default:", layout.default_windows), "suggested: the same"]
+    else:
+        windows = [_windows("default:", layout.default_windows), _windows("suggested:", layout.suggested_windows)]
     keyed = ", ".join(_keys(key, keying) for key, keying in keyings.items() if keying)
-    windows = [_windows("default", layout.default_windows), _windows("suggested", layout.suggested_windows)]
     lines = [
         *wrap(f"{profile.source}: {profile.description}", WIDTH, break_long_words=False, break_on_hyphens=False),
         "",
@@ -89,7 +92,7 @@ def _truncation(rungs: list[Truncation]) -> list[str]:
 
 
 def _costs(costs: Costs) -> list[str]:
-    sizes = " to ".join(dict.fromkeys(f"{pick(cost.batch_size for cost in costs.points):,}" for pick in (min, max)))
+    sizes = findings.batch_sizes(costs)
     table = [("", NAMES), ("Last N", [f"samples/s {'peak':>8} median/p99"] * len(NAMES))]
     for last in dict.fromkeys(cost.last for cost in costs.points):
         table.append((f"{last:7,}" if last else "  whole", [_cell(costs.of(name, last)) for name in NAMES]))
