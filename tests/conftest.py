@@ -12,3 +12,9 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def on_kernels(monkeypatch):
+    """Tests are small, so they would miss the kernels. Those of the other routes override this fixture."""
+    monkeypatch.setattr("fastrec.nn.routes.is_automatic", lambda: False)

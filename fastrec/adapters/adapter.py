@@ -13,11 +13,20 @@ class Unsupported(Exception):
     """An option or input that an adapter lacks. The layer's own code runs, so raise it before changing any state."""
 
 
+class Overhead(NamedTuple):
+    """What an adapter costs on the CPU, in nanoseconds of the host's forward pass. Shorter jobs stay with the host."""
+
+    inference: float = 0
+    training: float = 0
+    per_position: float = 0
+
+
 class Adapter(NamedTuple):
     name: str
     matches: Callable[[Any], bool]  # whether a layer looks like this adapter's; the probe decides whether it is
     forward: Callable[..., Any]  # takes the layer, then the arguments of the layer's own `forward`
     examples: Examples  # tuples of such arguments, for the probe
+    overhead: Overhead = Overhead()
 
 
 def require(condition: bool, reason: str) -> None:

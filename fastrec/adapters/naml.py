@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from fastrec.adapters.adapter import (
     Adapter,
+    Overhead,
     as_bool,
     example_masks,
     having,
@@ -21,6 +22,8 @@ from fastrec.nn.functional import attention_pooling
 from fastrec_kernels.additive.op import additive_pool
 from fastrec_kernels.backends import plan
 from fastrec_kernels.rows.op import as_rows
+
+POOLING_OVERHEAD, ENCODER_OVERHEAD = Overhead(100e3, 150e3), Overhead(400e3, 400e3, 250)
 
 
 def _yusanshi_weights(layer: Any) -> Attention:
@@ -46,7 +49,7 @@ def _unmasked(name: str, query: str, weights: Callable[[Any], Attention]) -> Ada
             yield (x,)
             yield (x * mask[:, :, None],)  # an edited copy may take rows of zeros for padding
 
-    return Adapter(name, matches, forward, examples)
+    return Adapter(name, matches, forward, examples, POOLING_OVERHEAD)
 
 
 def _pool_with_epsilon(x: Tensor, mask: Tensor | None, first: Any, second: Any, epsilon: float) -> Tensor:
@@ -107,23 +110,27 @@ ADAPTERS = (
         _is_legommenders,
         _legommenders,
         lambda layer: _masked_examples(layer.encoder[0]),
+        POOLING_OVERHEAD,
     ),
     Adapter(
         "yflyl613 additive attention",
         having("att_fc1", "att_fc2"),
         _yflyl613,
         lambda layer: _masked_examples(layer.att_fc1),
+        POOLING_OVERHEAD,
     ),
     Adapter(
         "yusanshi text encoder",
         having("word_embedding", "CNN", "dropout_probability", "additive_attention.attention_query_vector"),
         _yusanshi_encoder,
         lambda layer: _texts(layer.word_embedding),
+        ENCODER_OVERHEAD,
     ),
     Adapter(
         "NewsRecLib text encoder",
         having("embedding_layer", "cnn", "dropout", "additive_attention.query"),
         _newsreclib_encoder,
         lambda layer: _texts(layer.embedding_layer),
+        ENCODER_OVERHEAD,
     ),
 )

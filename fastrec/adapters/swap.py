@@ -14,12 +14,15 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fastrec.adapters.adapter import Adapter, Unsupported, require
+from fastrec.nn import routes
 from fastrec_kernels.backends import choose, is_recording
+
+LEAST_SAVING = 20  # nanoseconds a position: on a large enough job, the kernels win at any width
 
 
 def swap(layer: nn.Module, adapter: Adapter) -> None:
     parts: Any = tuple(_stock_class(part) for part in layer.modules())
-    layer.__class__ = _accelerated_class(adapter, parts)
+    layer.__class__ = _accelerated_class(adapter, parts, _least_positions(layer, adapter))
 
 
 def unswap(layer: nn.Module) -> None:
@@ -52,13 +55,16 @@ def _stock_class(layer: nn.Module) -> type[nn.Module]:
 
 
 @functools.cache
-def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...]) -> type[nn.Module]:
+def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...], least: tuple[int, int]) -> type[nn.Module]:
     stock, fused = parts[0], adapter.forward
     names, own = argument_names(stock, adapter), stock.forward
 
     @functools.wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _has_kernels([*args, *kwargs.values()]) and _is_as_probed(self, parts) and all(k in names for k in kwargs):
+        arguments = [*args, *kwargs.values()]
+        if _is_small(arguments, least[torch.is_grad_enabled()]):
+            return own(self, *args, **kwargs)
+        if _has_kernels(arguments) and _is_as_probed(self, parts) and all(k in names for k in kwargs):
             try:
                 return fused(self, *args, **{names[name]: value for name, value in kwargs.items()})
             except Unsupported:
@@ -78,6 +84,27 @@ def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...]) -> 
     }
     metaclass: Any = type(stock)
     return metaclass(stock.__name__, (stock,), members)
+
+
+def _least_positions(layer: nn.Module, adapter: Adapter) -> tuple[int, int]:
+    """The size of a job from which the adapter makes up for its overhead, in inference and in training."""
+    weights = [part.weight for part in layer.modules() if type(part) in (nn.Linear, nn.Conv2d)]
+    inference, training, per_position = adapter.overhead
+    saved = max(sum(map(routes.row_nanoseconds, weights)) - per_position, LEAST_SAVING)
+    return int(inference / saved), int(training / saved)
+
+
+def _is_small(arguments: list[Any], least: int) -> bool:
+    """Positions are counted in sequences [B, L, D], or in tokens [B, L]."""
+    if not routes.is_automatic():
+        return False
+    positions = 0
+    for each in arguments:
+        if isinstance(each, Tensor) and each.dim() > (2 if each.is_floating_point() else 1):
+            if not each.is_cpu:
+                return False
+            positions = max(positions, each.shape[0] * each.shape[1])
+    return 0 < positions < least
 
 
 def _has_kernels(arguments: list[Any]) -> bool:

@@ -11,8 +11,10 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if is_recording():  # comparing sizes would fix them in the graph
         return
-    sizes = zip(tensor.shape, shape, strict=False)
-    if tensor.dim() != len(shape) or any(not isinstance(want, str) and size != want for size, want in sizes):
+    fits = tensor.dim() == len(shape)
+    for size, want in zip(tensor.shape, shape, strict=False):
+        fits = fits and (isinstance(want, str) or size == want)
+    if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn.functional import softplus
 
+from fastrec.nn import routes
 from fastrec.nn.checks import check_positive
 from fastrec.nn.dice import Dice
 from fastrec.nn.functional import Activation, Layer, Mlp, partitioned_attention, target_attention
@@ -79,6 +80,9 @@ class TargetAttention(_Scorer):
         need_weights: bool = False,
     ) -> Any:
         """query [B, (C,) D], keys [B, L, D] or [N, D] with offsets -> like query. See `functional.target_attention`."""
+        plain = offsets is None and bias is None and not need_weights
+        if plain and (out := routes.target_attention(self, query, keys, mask)) is not None:
+            return out
         return target_attention(
             query,
             keys,
@@ -122,7 +126,9 @@ class PartitionedAttention(_Scorer):
 
         The mass is the softplus of the partition's log-sum-exp; `log_sum_exp=True` returns that in its place.
         """
-        pooled, lse, *weights = partitioned_attention(
+        plain = offsets is None and bias is None and not need_weights
+        found = routes.partitioned_attention(self, query, keys, partition, mask) if plain else None
+        pooled, lse, *weights = found or partitioned_attention(
             query,
             keys,
             partition,

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fastrec.nn import routes
 from fastrec.nn.checks import check_positive, check_rate
 from fastrec.nn.functional import attention_pooling, text_cnn, text_encoder
 from fastrec_kernels.rows import Rows
@@ -28,6 +29,8 @@ class AttentionPooling(nn.Module):
         self, x: Tensor | Rows, mask: Tensor | None = None, *, offsets: Tensor | None = None, need_weights: bool = False
     ) -> Any:
         """x [..., L, D] -> [..., D], or x [N, D] with offsets [B + 1] -> [B, D]."""
+        if offsets is None and not need_weights and (out := routes.attention_pooling(self, x, mask)) is not None:
+            return out
         proj = self.proj
         return attention_pooling(
             x, proj.weight, proj.bias, self.query, mask, offsets=offsets, need_weights=need_weights
@@ -49,6 +52,8 @@ class TextCNN(nn.Module):
     def forward(self, x: Tensor | Rows, mask: Tensor | None = None, *, offsets: Tensor | None = None) -> Tensor:
         """x [..., L, E] -> [..., L, filters * windows], or [..., filters * windows] with `pool="max"`."""
         convs: list[Any] = list(self.convs)
+        if offsets is None and (out := routes.text_cnn(convs, self.pool, x, mask)) is not None:
+            return out
         weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
         return text_cnn(x, weights, biases, mask, offsets=offsets, pool=self.pool)
 
@@ -87,6 +92,8 @@ class TextEncoder(nn.Module):
                 "the fused lookup has no sparse, max_norm or scale_grad_by_freq: "
                 "embed the distinct words yourself, and pass them to `encode`"
             )
+        if offsets is None and not need_weights and (out := routes.text_encoder(self, tokens)) is not None:
+            return out
         return self._run(tokens, embedding.weight, offsets, need_weights)
 
     def encode(self, words: Rows, *, need_weights: bool = False) -> Any:

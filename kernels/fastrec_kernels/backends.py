@@ -95,6 +95,13 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
     return "triton" if _HAS_TRITON else fall_back("Triton is not installed")
 
 
+def is_automatic() -> bool:
+    """Whether a call may take a route by its size: no backend was named, and nothing records or transforms it."""
+    if torch.compiler.is_compiling() or _request.name != "auto" or is_recording():
+        return False
+    return not (torch._C._len_torch_dispatch_stack() or torch._C._are_functorch_transforms_active())
+
+
 def is_recording() -> bool:
     """Whether a graph is being captured for use outside Python, where kernels cannot follow."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting()

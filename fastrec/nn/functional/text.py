@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrec.nn.checks import check_positive, check_rate, check_shape
 from fastrec_kernels.additive.op import additive_pool
 from fastrec_kernels.backends import Plan, plan
-from fastrec_kernels.conv.op import conv, max_over_time, neighbours
+from fastrec_kernels.conv.op import conv, conv_peaks, neighbours
 from fastrec_kernels.pool.reference import softmax_weights
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.checks import checked_ids, integers
@@ -60,9 +60,10 @@ def text_cnn(
     table = neighbours(layout, None, rows.size, max([int(weight.shape[2]) for weight in weights]), how.backend)
     parts = []
     for weight, bias in zip(weights, biases, strict=True):
-        out = conv(rows, table, weight, bias, how, spread=None if pool else layout)
         if pool:
-            out = max_over_time(out, rows.offsets, how.backend).reshape(*layout.batch, weight.shape[0])
+            out = conv_peaks(rows, table, weight, bias, how).reshape(*layout.batch, weight.shape[0])
+        else:
+            out = conv(rows, table, weight, bias, how, spread=layout)
         parts.append(out.to(how.result))
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.conv import cpu_backward, cpu_few_rows, cpu_forward
+from fastrec_kernels.conv.cpu_peaks import peaks_backward as peaks_backward
 from fastrec_kernels.cpu.jit import jit, parallel, share_segments, task_count
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, NO_MASK, array_or, source_of

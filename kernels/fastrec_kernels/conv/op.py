@@ -14,8 +14,6 @@ from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispat
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import Layout
 
-_CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
-
 
 def neighbours(layout: Layout, keep: Tensor | None, size: int, window: int, backend: str) -> Tensor:
     """`reference.neighbours`, wide enough for every window up to `window`."""
@@ -99,28 +97,10 @@ def conv(
     if plan.backend == "reference":
         out = reference.conv(rows, neighbours, weight, bias, before, after)
         return out if spread is None else spread.spread(out)
-    if spread is not None and not (before or after) and _library_is_faster(rows, spread, weight, plan):
-        return _library_conv(rows.values.to(plan.result), spread.shape, weight, bias)
     seeds = torch.randint(2**31, (2,), device=weight.device) if before or after else None
     in_place = spread is not None and rows.masked
     (out,) = CONV(*rows, neighbours, weight, bias, before, after, seeds, in_place, plan.dtype, plan.backend)
     return out if spread is None else out.reshape(*spread.shape, out.shape[1])
-
-
-def _library_is_faster(rows: Rows, layout: Layout, weight: Tensor, plan: Plan) -> bool:
-    """With no padding to skip, a CPU's bfloat16 instructions beat the float32 kernels, except on small jobs."""
-    if not (plan.backend == "numba" and plan.result == torch.bfloat16 and _CPU_HAS_BFLOAT16) or len(layout.shape) < 2:
-        return False
-    full = rows.index is None if must_dispatch() else rows.lean().index is None
-    return full and rows.size >= 128 and (weight.numel() >= 2**16 or not torch.is_grad_enabled())
-
-
-def _library_conv(x: Tensor, shape: tuple[int, ...], weight: Tensor, bias: Tensor) -> Tensor:
-    """Full sequences as channels-last images of height 1, which oneDNN reads and writes without transposing them."""
-    filters, dim, window = weight.shape
-    images = x.reshape(-1, 1, shape[-1], dim).permute(0, 3, 1, 2)
-    out = torch.conv2d(images, weight.to(x.dtype)[:, :, None], bias.to(x.dtype), padding=(0, window // 2))
-    return out[:, :, 0, 1 - window % 2 :].mT.relu().contiguous().reshape(*shape, filters)
 
 
 class MaxInputs(NamedTuple):
@@ -148,5 +128,29 @@ def _max_backward(x: MaxInputs, outputs: Sequence[Tensor], gradients: Sequence[A
 MAX_OVER_TIME = Operation("max_over_time", MaxInputs, _max_forward, _max_allocate, _max_backward, outputs=2, private=1)
 
 
-def max_over_time(x: Tensor, offsets: Tensor, backend: str) -> Tensor:
-    return reference.max_over_time(x, offsets) if backend == "reference" else MAX_OVER_TIME(x, offsets, backend)[0]
+def _peaks_forward(x: ConvInputs) -> tuple[Tensor, ...]:
+    return _max_forward(MaxInputs(_forward(x)[0], x.offsets, x.backend))
+
+
+def _peaks_allocate(x: ConvInputs) -> tuple[Tensor, ...]:
+    return _max_allocate(MaxInputs(_allocate(x)[0], x.offsets, x.backend))
+
+
+def _peaks_backward(x: ConvInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], _: Sequence[str]) -> Gradients:
+    rows = Rows(*x[:4]).lean()
+    found = kernels("conv", x.backend).peaks_backward(rows, x.neighbours, x.weight, *outputs, gradients[0])
+    return dict(zip(("values", "weight", "bias"), found, strict=True))
+
+
+CONV_PEAKS = Operation("conv_peaks", ConvInputs, _peaks_forward, _peaks_allocate, _peaks_backward, outputs=2, private=1)
+
+
+def conv_peaks(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, plan: Plan) -> Tensor:
+    """`reference.max_over_time` of `reference.conv`, on checked arguments."""
+    # The CPU's backward pass from the peaks alone costs as much as about 8 rows a sequence, and 256 to start.
+    if plan.backend == "numba" and not must_dispatch() and rows.size >= 8 * rows.batch + 256:
+        return CONV_PEAKS(*rows, neighbours, weight, bias, 0.0, 0.0, None, False, plan.dtype, plan.backend)[0]
+    out = conv(rows, neighbours, weight, bias, plan)
+    if plan.backend == "reference":
+        return reference.max_over_time(out, rows.offsets)
+    return MAX_OVER_TIME(out, rows.offsets, plan.backend)[0]

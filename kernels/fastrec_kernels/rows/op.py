@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.backends import Plan, check_device, is_recording
+from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.operation import kernels, must_dispatch
 from fastrec_kernels.rows import Rows, reference
 from fastrec_kernels.rows.checks import checked_ids, checked_offsets
@@ -110,7 +111,7 @@ _registered_pack.register_fake(_allocate_pack)
 def new_gradient(rows: Rows, dtype: torch.dtype | None = None) -> Rows:
     """Where a kernel puts the gradient of each row. No two rows share a place, and the places are uninitialised."""
     if rows.masked:
-        return rows._replace(values=torch.zeros_like(rows.values, dtype=dtype))
+        return rows._replace(values=on_huge_pages(torch.empty_like(rows.values, dtype=dtype)).zero_())
     return Rows(rows.values.new_empty(rows.size, rows.dim, dtype=dtype), None, rows.offsets)
 
 

@@ -54,11 +54,10 @@ def test_runs_are_identical():
     torch.testing.assert_close(results(call), results(call), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("window", [3, 4])
-def test_full_rows_in_bfloat16_through_the_library(window, monkeypatch):
-    monkeypatch.setattr("fastrec_kernels.conv.op._CPU_HAS_BFLOAT16", True)
-    monkeypatch.setattr("fastrec_kernels.conv.op.CONV", None)
-    NUMBA.check(TextCNN(130, 171, window), torch.bfloat16, **sequences("full", [70, 70], 130))
+@pytest.mark.parametrize("form", ["masked", "packed", "gathered", "full"])
+def test_backward_from_the_peaks_alone(form, monkeypatch):
+    monkeypatch.setattr("fastrec_kernels.conv.op.MAX_OVER_TIME", None)
+    NUMBA.check(TextCNN(37, 21, (1, 4, 5), "max"), **sequences(form, [0, 300, 1, 2, 90, 0], 37))
 
 
 @settings(derandomize=True, deadline=None)

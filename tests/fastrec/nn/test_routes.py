@@ -1,0 +1,164 @@
+"""The routes that the automatic choice takes on the CPU where the kernels would lose."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fastrec
+from fastrec.checking.accuracy import Call, results
+from fastrec.nn import AttentionPooling, PartitionedAttention, TargetAttention, TextCNN, TextEncoder
+from fastrec.nn.target import ACTIVATIONS
+from fastrec_kernels.operation import Operation
+from tests.fastrec.nn.test_arguments import MISTAKES
+from tests.support.oracles import oracle
+from tests.support.sites import Site, quick, sequences
+
+AUTOMATIC = Site("auto", "cpu")
+forms = st.sampled_from(["masked", "full"])
+small_lengths = st.lists(st.sampled_from([0, 1, 2, 3, 7]), max_size=3).map(lambda lengths: [6, *lengths])
+
+
+@pytest.fixture(autouse=True)
+def on_kernels(monkeypatch):
+    """Leaves the choice automatic, and collects the kernels that it runs."""
+    calls, run = [], Operation.__call__
+    monkeypatch.setattr(Operation, "__call__", lambda self, *args: calls.append(self) or run(self, *args))
+    return calls
+
+
+@pytest.fixture
+def check(on_kernels):
+    def dense_is_right(layer, dtype=torch.float32, **arguments):
+        AUTOMATIC.check(layer, dtype, **arguments)
+        assert not on_kernels
+
+    return dense_is_right
+
+
+def calls(lengths=(0, 5, 2)):
+    keys = {"query": torch.randn(len(lengths), 6), **sequences("masked", lengths, 6, "keys")}
+    tokens = torch.randint(1, 9, keys["mask"].shape) * keys["mask"]
+    return [
+        Call(AttentionPooling(6, 5), sequences("masked", lengths, 6)),
+        Call(TextCNN(6, 5, (2, 3)), sequences("masked", lengths, 6)),
+        Call(TextEncoder(9, 6, 5, 3, 4, dropout=0), {"tokens": tokens}),
+        Call(TargetAttention(6, (5, 4), "dice"), keys),
+        Call(PartitionedAttention(6, 9, (5,)), keys | {"partition": tokens}),
+    ]
+
+
+@quick
+@given(form=forms, lengths=small_lengths)
+def test_attention_pooling(check, form, lengths):
+    torch.manual_seed(0)
+    check(AttentionPooling(17, 9), **sequences(form, lengths, 17))
+
+
+@quick
+@given(
+    form=forms, lengths=small_lengths, windows=st.sampled_from([1, 2, 5, (3, 4)]), pool=st.sampled_from([None, "max"])
+)
+def test_text_cnn(check, form, lengths, windows, pool):
+    torch.manual_seed(0)
+    check(TextCNN(7, 9, windows, pool), **sequences(form, lengths, 7))
+
+
+@quick
+@given(lengths=small_lengths, window=st.integers(1, 4))
+def test_text_encoder(check, lengths, window):
+    torch.manual_seed(0)
+    mask = sequences("masked", lengths, 1)["mask"]
+    layer = TextEncoder(20, 7, 9, window, 5, dropout=0)
+    layer.embedding.weight.data[0] = torch.nan
+    check(layer, tokens=torch.randint(1, 20, mask.shape) * mask)
+
+
+@pytest.mark.parametrize("partitions", [0, 4])
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("softmax", [True, False])
+@pytest.mark.parametrize(
+    ("form", "candidates", "training"), [("masked", (), True), ("masked", (2,), False), ("full", (3,), True)]
+)
+def test_target_attention(check, partitions, activation, softmax, form, candidates, training):
+    arguments = {"query": torch.randn(4, *candidates, 6), **sequences(form, [3, 0, 7, 1], 6, "keys")}
+    layer = TargetAttention(6, (9, 5), activation, softmax)
+    if partitions:
+        layer = PartitionedAttention(6, partitions, (9, 5), activation, softmax)
+        ids = torch.randint(partitions, arguments["keys"].shape[:2])
+        arguments["partition"] = ids.masked_fill(~arguments["mask"], -1) if form == "masked" else ids[..., None]
+    check(layer.train(training), **arguments)
+
+
+@pytest.mark.parametrize("lengths", [[], [0, 0], [1]])
+def test_next_to_nothing(lengths):
+    for call in calls(lengths):
+        with fastrec.backend("numba"):
+            expected = results(call.to("cpu", torch.float32))
+        torch.testing.assert_close(results(call.to("cpu", torch.float32)), expected, rtol=1e-3, atol=1e-2)
+
+
+@pytest.mark.parametrize(("window", "pool"), [(3, None), (4, "max")])
+def test_large_jobs_in_bfloat16(check, window, pool, monkeypatch):
+    monkeypatch.setattr("fastrec.nn.routes.CPU_HAS_BFLOAT16", True)
+    check(TextCNN(260, 171, window, pool), torch.bfloat16, **sequences("masked", [130, 120], 260))
+    check(AttentionPooling(400, 400), torch.bfloat16, **sequences("masked", [130, 120], 400))
+
+
+def test_autocast_gives_the_dtypes_of_the_kernels(monkeypatch):
+    monkeypatch.setattr("fastrec.nn.routes.CPU_HAS_BFLOAT16", True)
+    for call in calls():
+        with torch.autocast("cpu", torch.bfloat16):
+            found = results(call.to("cpu", torch.float32))
+            with fastrec.backend("numba"):
+                expected = results(call.to("cpu", torch.float32))
+        assert {key: each.dtype for key, each in found.items()} == {key: each.dtype for key, each in expected.items()}
+        torch.testing.assert_close(found["output 0"], expected["output 0"], rtol=0.05, atol=0.05)
+
+
+def test_dropout_is_drawn_in_training_alone():
+    layer, tokens = TextEncoder(9, 6, 50, 3, 4, dropout=0.5), torch.tensor([[3]])
+    assert not torch.equal(layer(tokens), layer(tokens))
+    torch.testing.assert_close(layer.eval()(tokens), oracle(layer, tokens=tokens))
+
+
+def test_a_named_backend_and_a_large_job_get_the_kernels(on_kernels):
+    for name, lengths in ("numba", [0, 5, 2]), ("auto", [3000] * 20):
+        for layer, arguments in calls(lengths):
+            on_kernels.clear()
+            with fastrec.backend(name):
+                layer(**arguments)
+            assert on_kernels
+
+
+def test_hooks_on_submodules_stay_silent():
+    for layer, arguments in calls():
+        for part in list(layer.modules())[1:]:
+            part.register_forward_hook(lambda *_: pytest.fail("a hook fired"))
+        layer(**arguments)
+
+
+@pytest.mark.parametrize("message", MISTAKES)
+def test_a_mistake_is_named_as_on_the_kernels(message):
+    with pytest.raises((ValueError, TypeError, IndexError), match=message):
+        MISTAKES[message]()
+
+
+class HostAttention(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.query = nn.Linear(8, 6), nn.Parameter(torch.randn(6))
+
+    def forward(self, x):
+        return ((self.linear(x).tanh() @ self.query).softmax(1)[..., None] * x).sum(1)
+
+
+@pytest.mark.parametrize(("name", "batch", "fused"), [("auto", 2, False), ("numba", 2, True), ("auto", 5000, True)])
+def test_an_accelerated_layer_leaves_small_jobs_to_its_own_code(on_kernels, name, batch, fused):
+    layer, x = HostAttention(), torch.randn(batch, 10, 8)
+    expected = layer(x)
+    assert fastrec.accelerate(layer).swapped
+    with fastrec.backend(name):
+        torch.testing.assert_close(layer(x), expected)
+    assert bool(on_kernels) == fused
