@@ -2,12 +2,11 @@
 
 import json
 import math
-from dataclasses import fields
 from typing import Annotated
 
 from typer import Option
 
-from fastrec.cli.columns import Columns, with_columns
+from fastrec.cli.columns import Columns, if_given, with_columns
 from fastrec.cli.families import dispatch
 from fastrec.cli.options import Device, Dtype, RunFolder
 
@@ -35,8 +34,3 @@ def evaluate(
     width = max(map(len, metrics))
     for name, value in metrics.items():
         print(f"{name:<{width}}  {value if isinstance(value, int) else format(value, '.4f')}")
-
-
-def if_given(columns: Columns) -> Columns | None:
-    """None unless the command line had an option for the log's columns."""
-    return columns if any(getattr(columns, field.name) is not field.default for field in fields(columns)) else None

@@ -5,8 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fastrec.cli.columns import Columns, with_columns
-from fastrec.cli.evaluate import if_given
+from fastrec.cli.columns import Columns, if_given, with_columns
 from fastrec.cli.families import dispatch
 from fastrec.cli.options import Device, Dtype, RunFolder
 

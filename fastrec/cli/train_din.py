@@ -22,10 +22,10 @@ def _command(model: str, summary: str) -> Callable[..., None]:
         data: Annotated[
             str | None, Option(metavar="LOG", help="A file, glob or prepared folder. Without it the log is synthetic.")
         ] = None,
-        epochs: options.Epochs = 2,
+        epochs: options.Epochs = 1,
         max_steps: options.MaxSteps = None,
         batch_size: options.BatchSize = 512,
-        learning_rate: options.LearningRate = 3e-3,
+        learning_rate: options.LearningRate = 4e-3,
         decay: options.Decay = 0.5,
         seed: options.Seed = 0,
         resume: options.Resume = False,
@@ -64,7 +64,8 @@ def _command(model: str, summary: str) -> Callable[..., None]:
         windows: Annotated[str | None, Option(hidden=unpartitioned, help="disjoint or nested.")] = None,
         whole: Annotated[bool | None, Option(hidden=unpartitioned, help="Also pool the whole history.")] = None,
         weighted: Annotated[
-            bool | None, Option(hidden=unpartitioned, help="Scale each partition by its share of the attention.")
+            bool | None,
+            Option(hidden=unpartitioned, help="Scale each pool by its share of the attention. On by default."),
         ] = None,
         combine: Annotated[
             str | None, Option(hidden=unpartitioned, help="concat (the default), or attention among the partitions.")

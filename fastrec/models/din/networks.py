@@ -14,6 +14,9 @@ from fastrec.models.din.layers import EMPTY, ContextScore, PartitionSelfAttentio
 from fastrec.models.din.options import DinOptions
 from fastrec.nn import PartitionedAttention, Rows
 
+EMBEDDING_SPREAD = 0.05
+MATCH_BONUS = 2.0  # at the start: from zero, Adam would need many steps to lift one key above hundreds
+
 
 class DIN(nn.Module):
     """Pools the history with target attention, and maps [q, E, E ⊙ q, mass, features] to a click logit.
@@ -40,11 +43,10 @@ class DIN(nn.Module):
         elif changes or options.model != self.kind:
             raise ValueError(f"give either DinOptions made for {self.kind}, or a preset's name and keywords")
         self.options = options
-        self.item = _embedding(items, options.item_dim, options.init, sparse)
-        self.category = _embedding(categories, options.category_dim, options.init)
-        self.features = nn.ModuleList(_embedding(rows, options.feature_dim, options.init) for rows in features)
-        # For the same item and the same category. From zero, Adam would take an epoch to lift one key above hundreds.
-        self.match = nn.Parameter(torch.full((2,), options.bonus)) if options.match else None
+        self.item = _embedding(items, options.item_dim, sparse)
+        self.category = _embedding(categories, options.category_dim)
+        self.features = nn.ModuleList(_embedding(rows, options.feature_dim) for rows in features)
+        self.match = nn.Parameter(torch.full((2,), MATCH_BONUS)) if options.match else None  # item, category
         partitions, pools = self._add_parts(categories)
         self.attention = PartitionedAttention(
             options.dim, partitions, options.hidden, options.activation, options.softmax
@@ -155,8 +157,8 @@ class DINMP(EDIN):
 MODELS = {model.kind: model for model in (DIN, EDIN, DINMP)}
 
 
-def _embedding(rows: int, dim: int, spread: float, sparse: bool = False) -> nn.Embedding:
-    weight = torch.empty(rows, dim).normal_(std=spread)
+def _embedding(rows: int, dim: int, sparse: bool = False) -> nn.Embedding:
+    weight = torch.empty(rows, dim).normal_(std=EMBEDDING_SPREAD)
     weight[0] = 0  # the row of unseen ids, which training never reads
     return nn.Embedding.from_pretrained(weight, freeze=False, sparse=sparse)
 

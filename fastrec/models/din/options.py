@@ -54,10 +54,8 @@ class DinOptions:
     category_groups: int | tuple[tuple[str, ...], ...] = 15  # that many frequent categories, or groups by name
     windows: str = "disjoint"
     whole: bool = True  # pool the whole history beside the partitions
-    weighted: bool = False  # scale each partition by its share of the attention
+    weighted: bool = True  # scale each partition by its share of the attention
     combine: str = "concat"
-    init: float = 0.05
-    bonus: float = 2.0
 
     @classmethod
     def of(cls, model: str, preset: str = "default", **given: Any) -> "DinOptions":

@@ -19,7 +19,7 @@ from fastrec.training.run import Run, read_json
 from fastrec.training.runtime import Runtime
 from fastrec.training.trainer import Settings, check_destination, train
 
-DEFAULT_SETTINGS = Settings(epochs=2, batch_size=512, learning_rate=3e-3, decay=0.5)
+DEFAULT_SETTINGS = Settings(epochs=1, batch_size=512, learning_rate=4e-3, decay=0.5)
 
 
 def train_din(

@@ -13,7 +13,7 @@ from tests.support.cli import fastrec
 from tests.support.din_logs import START, random_events
 from tests.support.ranks import assert_same_run, torchrun
 
-SMALL_MODEL = "--item-dim", 5, "--category-dim", 3, "--hidden", "12,6", "--head", 10
+SMALL_MODEL = "--item-dim", 5, "--category-dim", 3, "--hidden", "12,6", "--head", 10, "--epochs", 2
 COLUMNS = "--user", "who", "--item", "what", "--time", "when", "--category", "kind"
 EVENTS = random_events(200)
 LATER = str(np.datetime64(START + 50 * DAY, "us").astype("datetime64[s]"))

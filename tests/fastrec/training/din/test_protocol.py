@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -138,3 +141,11 @@ def test_dinmp_learns_the_synthetic_logs_signal(tmp_path, labelled):
     log = synthetic_log(users=150, items=600, categories=20, mean_history=30, labelled=labelled)
     run = train_din(log, tmp_path / "run", DinOptions.of("dinmp", hidden=(12, 6)), Settings(1, 64, 3e-3))
     assert evaluate(run, log)["auc"] > 0.7
+
+
+def test_a_run_of_format_1_gives_the_scores_that_it_gave_then():
+    """Never regenerate it: it holds the buckets, the order of the pools and the files to what users have stored."""
+    folder = Path(__file__).parent / "run_format_1"
+    then = json.loads((folder / "scores.json").read_text())
+    scores = Recommender.open(folder, log_of(then["events"])).score(*then["sample"])
+    assert scores.tolist() == pytest.approx(then["scores"], abs=1e-5)
