@@ -19,7 +19,7 @@ from fastrec.profiling.contenders import FASTREC_DIN, FASTREC_DINMP, PADDED_DIN,
 from fastrec.profiling.sampling import Drawn
 from fastrec.profiling.stages import time_stages, write_trace
 from fastrec.progress import progress_bar
-from fastrec.training.din.commands import DEFAULT_SETTINGS
+from fastrec.training.din import DEFAULT_SETTINGS
 
 USUAL = 50  # the length that DIN is usually cut to
 LENGTHS = (20, USUAL, 200, 1000, 10_000, 100_000)

@@ -17,7 +17,7 @@ ROUND_AGES = np.array(
     [SECOND // 1000, SECOND // 100, SECOND // 10]
     + [count * unit * SECOND for unit in (1, 60) for count in (1, 2, 5, 10, 15, 30)]
     + [hours * 3600 * SECOND for hours in (1, 2, 3, 6, 12)]
-    + [days * DAY for days in (1, 2, 4, 7, 14, 21, 30, 45, 60, 90, 120, 180, 270, 365, 730, 1825, 3650)]
+    + [days * DAY for days in (1, 2, 4, 7, 14, 30, 60, 90, 120, 180, 270, 365, 730, 1825, 3650)]
 )
 
 

@@ -23,7 +23,9 @@ WIDTH, LABEL, MOST_COLUMNS, CELL = 100, 10, 9, 31
 def summary(profile: Profile) -> str:
     advice, layout = profile.recommendation, profile.partitions
     keyings = {"item": profile.by_item, "category": profile.by_category}
-    if layout.default_windows == layout.suggested_windows:
+    if not profile.at_sample_time.longest:
+        windows = ["all empty, as no sample has a history"]
+    elif layout.default_windows == layout.suggested_windows:
         windows = [_windows("default:", layout.default_windows), "suggested: the same"]
     else:
         windows = [_windows("default:", layout.default_windows), _windows("suggested:", layout.suggested_windows)]
@@ -99,7 +101,9 @@ def _costs(costs: Costs) -> list[str]:
     whole = costs.of(FASTREC_DINMP, None)
     stages = whole.stage_seconds or {}
     shares = ", ".join(f"{name} {percent(seconds / sum(stages.values()))}" for name, seconds in stages.items())
-    refusals = (f"{cost.title}: {why}" for cost in costs.points[::-1] if (why := cost.training_not_run))
+    refusals = (
+        f"{cost.title}: {why}" for cost in costs.points[::-1] if (why := cost.training_not_run or cost.requests_not_run)
+    )
     return [
         f"Measured on {findings.hardware(costs)}",
         f"  training in batches of {sizes}; latency in ms, for one user and {costs.candidates} candidates",
