@@ -3,6 +3,7 @@
 Masks are bool or None. What lies under one is replaced by zeros first, so a softmax over nothing pools to zeros.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 from fastrec.nn.dice import Dice
 
+SELECTED_FLOATS = 2**12  # `torch.where` is not vectorised: from this size a search for NaN and a product are faster
 NATIVE_FLOATS = 20_480  # up to which PyTorch convolves a single sequence itself
 UNFOLDED_FLOATS = 2**17  # windows that would hold more are left to oneDNN, which is slower to start
 
@@ -64,7 +66,11 @@ def partitioned_attention(
 
 
 def _zeroed(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None else torch.where(mask.unsqueeze(2), x, 0.0)
+    if mask is None:
+        return x
+    if x.numel() >= SELECTED_FLOATS and math.isfinite(x.detach().sum()):
+        return x * mask.unsqueeze(2)
+    return torch.where(mask.unsqueeze(2), x, 0.0)
 
 
 def _hidden(scores: Tensor, mask: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fastrec.nn import dense
 from fastrec.nn.dice import Dice
 from fastrec_kernels.backends import is_automatic
+from fastrec_kernels.conv.op import pays_from_peaks
 from fastrec_kernels.rows.checks import check_range
 
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
@@ -25,8 +26,9 @@ TARGET_START = 200e3, 400e3
 LAYER_START = 50e3  # for each hidden layer, where they run one at a time
 QUERY_START = 100  # for each query, which they fold into the first layer
 
-# Products of this many weights, on rows of which this share is valid, are faster in bfloat16 instructions.
-BFLOAT16_WEIGHTS, BFLOAT16_FILL = 2**15, 0.7
+# The number of weights from which a product on full rows is faster in bfloat16 instructions, for the same two modes.
+POOLING_BFLOAT16 = 2**18, 2**17
+CNN_BFLOAT16 = 2**13, 2**15
 
 _ACTIVATIONS = nn.ReLU, nn.PReLU, nn.Sigmoid, nn.SiLU, Dice
 
@@ -45,7 +47,8 @@ def attention_pooling(layer: Any, x: Any, mask: Any) -> Tensor | None:
     if not _fits(x, mask, weight, weight.shape[1]):
         return None
     rows = x.shape[0] * x.shape[1]
-    if rows * row_nanoseconds(weight) < _start(POOLING_START) or _bfloat16_wins(x, mask, weight.numel()):
+    small = rows * row_nanoseconds(weight) < _in_this_mode(POOLING_START)
+    if small or _bfloat16_wins(x, mask, weight, POOLING_BFLOAT16):
         return dense.attention_pooling(x, _valid(mask), weight, proj.bias, layer.query)
     return None
 
@@ -56,8 +59,9 @@ def text_cnn(convs: Sequence[Any], pool: str | None, x: Any, mask: Any) -> Tenso
     weights = [conv.weight for conv in convs]
     if not all(_fits(x, mask, weight, weight.shape[1]) for weight in weights):
         return None
-    small = x.shape[0] * x.shape[1] * sum(map(row_nanoseconds, weights)) < _start(CNN_START) * len(weights)
-    if small or _bfloat16_wins(x, mask, weights[0].numel()):
+    small = x.shape[0] * x.shape[1] * sum(map(row_nanoseconds, weights)) < _in_this_mode(CNN_START) * len(weights)
+    from_peaks = pool and torch.is_grad_enabled() and pays_from_peaks(x.shape[0] * x.shape[1], x.shape[0])
+    if small or (not from_peaks and _bfloat16_wins(x, mask, weights[0], CNN_BFLOAT16)):
         return dense.text_cnn(x, _valid(mask), convs, pool)
     return None
 
@@ -68,7 +72,7 @@ def text_encoder(layer: Any, tokens: Any) -> Tensor | None:
         return None
     (conv, *_), pool = layer.cnn.convs, layer.pool
     weight = conv.weight
-    if tokens.numel() * (row_nanoseconds(weight) + row_nanoseconds(pool.proj.weight)) >= _start(ENCODER_START):
+    if tokens.numel() * (row_nanoseconds(weight) + row_nanoseconds(pool.proj.weight)) >= _in_this_mode(ENCODER_START):
         return None
     embedding = layer.embedding.weight
     if not (embedding.is_cpu and _fits(embedding, None, weight, weight.shape[1])):
@@ -106,7 +110,7 @@ def _small_mlp(layer: Any, query: Any, keys: Any, mask: Any, partitions: int) ->
     weights, queries = [linear.weight for linear in mlp[::2]], query.numel() // dim
     statistics = any(type(module) is Dice and module.norm.training for module in mlp)
     layered = (len(weights) - 1) * (1 + statistics) if statistics or len(weights) > 3 else 0
-    start = _start(TARGET_START) + layered * LAYER_START + queries * QUERY_START
+    start = _in_this_mode(TARGET_START) + layered * LAYER_START + queries * QUERY_START
     if queries * length * (sum(map(row_nanoseconds, weights)) + partitions * (10 + dim / 20)) >= start:
         return None
     fits = _fits(keys, mask, weights[0], weights[0].shape[1] / 4) and _fits(query, None, weights[0], dim)
@@ -137,15 +141,16 @@ def _result_dtype(x: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else x.dtype
 
 
-def _start(times: tuple[float, float]) -> float:
-    return times[torch.is_grad_enabled()]
+def _in_this_mode(pair: tuple[float, float]) -> float:
+    return pair[torch.is_grad_enabled()]
 
 
-def _bfloat16_wins(x: Tensor, mask: Tensor | None, weights: int) -> bool:
-    positions = x.shape[0] * x.shape[1]
-    if _result_dtype(x) != torch.bfloat16 or weights < BFLOAT16_WEIGHTS or positions < 128:
+def _bfloat16_wins(x: Tensor, mask: Tensor | None, weight: Tensor, least: tuple[int, int]) -> bool:
+    """Padding costs PyTorch a pass to zero it, which only far larger products make up for."""
+    positions, weights = x.shape[0] * x.shape[1], weight.numel() / _in_this_mode(least)
+    if weights < 1 or positions < 128 or _result_dtype(x) != torch.bfloat16:
         return False
-    return mask is None or int(mask.count_nonzero()) >= BFLOAT16_FILL * positions
+    return mask is None or int(mask.count_nonzero()) >= (0.7 if weights >= 16 else 1) * positions
 
 
 def _valid(mask: Tensor | None) -> Tensor | None:

@@ -37,7 +37,7 @@ class Plan(NamedTuple):
 
     def hand_over(self, pooled: Tensor) -> Tensor:
         """A result that the caller may change in place, though the backward pass reads the original."""
-        return pooled.to(self.result, copy=pooled.requires_grad)
+        return pooled.to(self.result, copy=pooled.requires_grad and self.backend != "reference")
 
 
 @contextmanager

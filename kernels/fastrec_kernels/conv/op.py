@@ -145,10 +145,14 @@ def _peaks_backward(x: ConvInputs, outputs: Sequence[Tensor], gradients: Sequenc
 CONV_PEAKS = Operation("conv_peaks", ConvInputs, _peaks_forward, _peaks_allocate, _peaks_backward, outputs=2, private=1)
 
 
+def pays_from_peaks(size: int, batch: int) -> bool:
+    """The CPU's backward pass from the peaks alone costs as much as about 8 rows a sequence, and 256 to start."""
+    return size >= 8 * batch + 256
+
+
 def conv_peaks(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, plan: Plan) -> Tensor:
     """`reference.max_over_time` of `reference.conv`, on checked arguments."""
-    # The CPU's backward pass from the peaks alone costs as much as about 8 rows a sequence, and 256 to start.
-    if plan.backend == "numba" and not must_dispatch() and rows.size >= 8 * rows.batch + 256:
+    if plan.backend == "numba" and not must_dispatch() and pays_from_peaks(rows.size, rows.batch):
         return CONV_PEAKS(*rows, neighbours, weight, bias, 0.0, 0.0, None, False, plan.dtype, plan.backend)[0]
     out = conv(rows, neighbours, weight, bias, plan)
     if plan.backend == "reference":

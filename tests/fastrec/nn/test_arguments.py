@@ -54,9 +54,10 @@ MISTAKES = {
 }
 
 
-@pytest.mark.parametrize("backend", ["numba", "reference"])
+@pytest.mark.parametrize("backend", ["auto", "numba", "reference"])
 @pytest.mark.parametrize("message", MISTAKES)
-def test_a_mistake_is_named(message, backend):
+def test_a_mistake_is_named(message, backend, monkeypatch):
+    monkeypatch.undo()  # of `on_kernels`, so that "auto" may take any route
     with fastrec.backend(backend), pytest.raises((ValueError, TypeError, IndexError), match=message):
         MISTAKES[message]()
 
