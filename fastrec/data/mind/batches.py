@@ -10,9 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrec.data.mind.packed import Packed, distinct, offsets_of
+from fastrec.data.mind.packed import Packed, distinct
 from fastrec.data.mind.split import NO_CATEGORY, Articles, Split
-from fastrec_kernels.cpu.jit import helper, jit
+from fastrec_kernels.behavior import offsets_of, scramble
+from fastrec_kernels.cpu.jit import jit
 
 NEGATIVES = 4
 
@@ -111,15 +112,6 @@ class Clicks:
         return collate(self.articles, *self.draw(samples, seed), deduplicate)
 
 
-@helper
-def _scramble(state: np.uint64) -> np.uint64:
-    """One step of SplitMix64 (Steele, Lea and Flood, 2014)."""
-    state = state + np.uint64(0x9E3779B97F4A7C15)
-    state = (state ^ (state >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    state = (state ^ (state >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return state ^ (state >> np.uint64(31))
-
-
 @jit
 def _choose(samples: np.ndarray, available: np.ndarray, seed: np.uint64, choices: np.ndarray) -> None:
     """Fill each row with numbers below `available`, all different where there are enough.
@@ -128,10 +120,10 @@ def _choose(samples: np.ndarray, available: np.ndarray, seed: np.uint64, choices
     """
     wanted = choices.shape[1]
     for row in range(len(samples)):
-        state = _scramble(_scramble(seed) ^ np.uint64(samples[row]))
+        state = scramble(scramble(seed) ^ np.uint64(samples[row]))
         chosen = 0
         while chosen < wanted:
-            state = _scramble(state)
+            state = scramble(state)
             choices[row, chosen] = state % np.uint64(available[row])
             repeated = False
             for earlier in range(chosen):

@@ -6,13 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
+from fastrec_kernels.behavior import offsets_of
 from fastrec_kernels.cpu.jit import jit
-
-
-def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return offsets
 
 
 @dataclass(frozen=True, eq=False)

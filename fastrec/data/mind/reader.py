@@ -55,15 +55,20 @@ def find_split(folder: PathLike, *names: str) -> Path | None:
     return found[0] if found else None
 
 
+def find_file(folder: Path, name: str) -> Path | None:
+    """The folder's file `name`, in any letter case, perhaps compressed. Failing that, a copy saved as CSV or text."""
+    children = {child.name.lower(): child for child in sorted(folder.glob("*"))}
+    stem = Path(name).stem
+    spellings = (stem + suffix + packing for suffix in (".tsv", ".csv", ".txt") for packing in ("", ".gz"))
+    return next((children[spelling] for spelling in spellings if spelling in children), None)
+
+
 def file_in(path: PathLike, name: str) -> Path:
-    """`path` itself, or if that is a folder, its file `name`, perhaps compressed."""
+    """`path` itself, or if that is a folder, its file `name`."""
     path = Path(path)
-    if not path.is_dir():
-        return path
-    for child in sorted(path.iterdir()):
-        if child.name.lower() in (name, f"{name}.gz"):
-            return child
-    raise FileNotFoundError(f"{path} has no {name}")
+    if (found := find_file(path, name) if path.is_dir() else path) is None:
+        raise FileNotFoundError(f"{path} has no {name}")
+    return found
 
 
 def read_news(path: PathLike) -> News:

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from pathlib import Path
 
-from fastrec.data.mind.reader import BEHAVIORS_FILE, find_split, read_impressions, read_news
+from fastrec.data.mind.reader import BEHAVIORS_FILE, find_file, find_split, read_impressions, read_news
 from fastrec.data.mind.split import Split
 from fastrec.data.mind.synthetic import SyntheticMind, synthetic_mind
 from fastrec.data.mind.text import Lexicon
@@ -81,7 +81,7 @@ def _synthetic(options: NamlOptions) -> SyntheticMind:
 
 def _read_training_data(data: Path, options: NamlOptions) -> tuple[Lexicon, Split, Split | None]:
     folder, dev_folder = find_split(data, "train") or data, find_split(data, *DEV_NAMES)
-    if folder == data and not any(data.glob(f"{BEHAVIORS_FILE}*")):
+    if folder == data and not find_file(data, BEHAVIORS_FILE):
         raise FileNotFoundError(f"{data} must hold train/ and dev/, each with news.tsv and {BEHAVIORS_FILE}")
     lexicon, articles = Lexicon.fit(read_news(folder), options.title_length, options.body_length, options.min_count)
     training = Split(articles, read_impressions(folder, articles.ids, options.history_length))
@@ -97,7 +97,7 @@ def _held_out(run: Run, data: PathLike | None, lexicon: Lexicon, options: NamlOp
             raise ValueError(f"give --data, a folder with news.tsv and {BEHAVIORS_FILE}")
         return _synthetic(options).dev
     folder = Path(data)
-    if not any(folder.glob(f"{BEHAVIORS_FILE}*")) and (dev_folder := find_split(folder, *DEV_NAMES)):
+    if not find_file(folder, BEHAVIORS_FILE) and (dev_folder := find_split(folder, *DEV_NAMES)):
         say(f"Using {dev_folder}")
         folder = dev_folder
     return _read_split(folder, lexicon, options, labels)

@@ -58,7 +58,7 @@ def key_vectors(events: Events, users: np.ndarray, times: np.ndarray, with_time:
     """
     order = np.argsort(users)  # samples of one user then find its events in the cache
     start, stop = find_cuts(events.offsets, events.time, users[order], times[order])
-    work = _offsets_of(stop - start)
+    work = offsets_of(stop - start)
     tasks = task_count(nanoseconds=work[-1] + 20 * len(users))
     sizes = np.empty(len(users), np.int64)
     parallel(_count_keys, tasks, work, order, start, stop, events.next_same, sizes)
@@ -69,10 +69,11 @@ def last_events(events: Events, users: np.ndarray, times: np.ndarray, n: int) ->
     """Return each sample's newest `n` visible events."""
     start, stop = find_cuts(events.offsets, events.time, users, times)
     start = np.maximum(start, stop - n)
-    return _pack(events, _offsets_of(stop - start), np.arange(len(users)), start, stop, stop - start, True, True)
+    return _pack(events, offsets_of(stop - start), np.arange(len(users)), start, stop, stop - start, True, True)
 
 
-def _offsets_of(sizes: np.ndarray) -> np.ndarray:
+def offsets_of(sizes: np.ndarray) -> np.ndarray:
+    """Return the int64 offsets of sequences of these sizes, laid end to end."""
     offsets = np.zeros(len(sizes) + 1, np.int64)
     np.cumsum(sizes, out=offsets[1:])
     return offsets
@@ -89,7 +90,7 @@ def _pack(
     with_category: bool,
 ) -> Packed:
     """Sample `order[i]` gets `sizes[order[i]]` of the events `start[i]:stop[i]`. `work` balances the threads."""
-    offsets = _offsets_of(sizes)
+    offsets = offsets_of(sizes)
     item, count = np.empty(offsets[-1], np.int32), np.empty(offsets[-1], np.int32)
     last_time, category = np.empty(len(item) * with_time, np.int64), np.empty(len(item) * with_category, np.int32)
     tasks = task_count(nanoseconds=work[-1] + 2 * len(item))
@@ -168,6 +169,8 @@ def pad(values: np.ndarray, offsets: np.ndarray, length: int | None = None, side
     """Lay packed rows out as [B, length, ...] with zeros on `side`. A longer sequence keeps its last rows."""
     if side not in ("left", "right"):
         raise ValueError(f'side must be "left" or "right", not {side!r}')
+    if length is not None and length < 0:
+        raise ValueError(f"length must not be negative, but is {length}")
     if len(values) != offsets[-1]:
         raise ValueError(f"got {len(values)} values for {offsets[-1]} packed rows")
     lengths = np.diff(offsets)

@@ -1,4 +1,6 @@
+import csv
 import gzip
+import io
 
 import numpy as np
 import pytest
@@ -14,6 +16,14 @@ NEWS = (
 )
 BEHAVIORS = "9\tU1\t11/9/2019 9:05:58 AM\tN1 007 doc-1\tdoc-1-1 007-0\n03\tU2\t11/9/2019 9:06:00 AM\t\tN1-0 007-1\n"
 IDS = ["N1", "007", "doc-1"]
+
+
+def as_csv(text, separator, **options):
+    written = io.StringIO()
+    csv.writer(written, delimiter=separator, **options).writerows(line.split("\t") for line in text.splitlines())
+    return written.getvalue()
+
+
 SPELLINGS = {
     "plain": lambda text, header: text,
     "windows": lambda text, header: "\ufeff" + text.replace("\n", "\r\n"),
@@ -25,6 +35,14 @@ SPELLINGS = {
     "quoted": lambda text, header: '"' + text.replace('"', '""').replace("\t", '"\t"').replace("\n", '"\n"')[:-1],
     "header": lambda text, header: f"{header}\n{text}",
     "title and header": lambda text, header: f"Export\t\t\t\t\n\n{header.upper()}\n{text}",
+    "one-word title": lambda text, header: "Export" + "\t" * header.count("\t") + f"\n{text}",
+    "titles": lambda text, header: f"News, by day, all, new\nSaved on\t2024-03-01\n{text}",
+    "commas": lambda text, header: as_csv(text, ","),
+    "semicolons and title": lambda text, header: f"News, by day\n;;;;\n{as_csv(text, ';')};;;;\n",
+    "quoted bars and header": lambda text, header: as_csv(f"{header}\n{text}", "|", quoting=csv.QUOTE_ALL),
+    "data frame": lambda text, header: as_csv(
+        "\n".join(f"{n or ''}\t{line}" for n, line in enumerate([f"key of {header}", *text.splitlines()])), ","
+    ),
     "reordered": lambda text, header: "".join(
         "\t".join(line.split("\t")[::-1]) + "\n" for line in [header, *text.splitlines()]
     ),
@@ -58,6 +76,13 @@ def test_compressed_short_and_repeated_rows(tmp_path):
     assert (news.ids, news.title, news.body) == (("N1",), ("Only a title",), ("",))
 
 
+def test_a_csv_copy_with_texts_of_several_lines(tmp_path, capsys):
+    saved(tmp_path, 'Export\nN1,a,b,"One, two","First\nsecond"\nN2,a,b,Three,\n', "News.CSV")
+    news = read_news(tmp_path)
+    assert (news.ids, news.title, news.body) == (("N1", "N2"), ("One, two", "Three"), ("First\nsecond", ""))
+    assert "line 1: left out as a title: 'Export'" in capsys.readouterr().err
+
+
 def test_unlabelled_impressions_can_be_ranked_but_not_learned_from(tmp_path):
     path = saved(tmp_path, BEHAVIORS + "10\tU3\t\tN1\tdoc-1 N1\n")
     impressions = read_impressions(path, IDS, labels=False)
@@ -71,7 +96,9 @@ def test_unlabelled_impressions_can_be_ranked_but_not_learned_from(tmp_path):
     ("text", "message"),
     [
         ("\n\n", "has no rows"),
-        (NEWS.replace("\t", ","), "line 1: 1 tab-separated"),
+        (NEWS.replace("\t", ","), "line 1: not valid CSV"),
+        (NEWS.replace("\t", " "), "line 1: 1 tab-separated"),
+        ("N1,a,b,One,\nN2,a,b,Two, or three,\n", "line 2: 6 comma-separated .* expected 5, as in line 1"),
         (NEWS + "N4\ta\tb\ttab\tin title\tbody\turl\t[]\t[]\n", "line 4: 9 tab-separated"),
         (NEWS + "N1\ta\tb\tAnother title\n", "line 4: article N1 was listed before"),
         (NEWS + "\ta\tb\tNo id\n", "line 4: the article id"),
