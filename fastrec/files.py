@@ -1,13 +1,17 @@
 """Writing files and folders so that a kill or a full disk never leaves half of one."""
 
+import glob
 import os
+import shutil
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 PathLike = str | os.PathLike[str]
 DRAFT_SUFFIX = ".partial"
+LOCK = ".fastrec-lock"
 
 
 def require_vacant(path: PathLike, advice: str = "choose another path or remove it") -> None:
@@ -37,19 +41,45 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
         yield draft
 
 
+def remove_abandoned_drafts(folder: Path, target: str = "*") -> None:
+    """Delete what killed processes were writing for the names that match `target`. A live writer's draft stays."""
+    for workplace in folder.glob(f".{target}.????????{DRAFT_SUFFIX}"):
+        with _locked(workplace) as abandoned:
+            if abandoned:
+                shutil.rmtree(workplace, ignore_errors=True)
+
+
 @contextmanager
 def _draft_of(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned_drafts(target.parent, glob.escape(target.name))
     # Beside the target, because a rename is atomic only within one file system. A folder also catches the
     # temporary files of whichever library does the writing.
-    with TemporaryDirectory(DRAFT_SUFFIX, f".{target.name}.", target.parent) as workplace:
+    with TemporaryDirectory(DRAFT_SUFFIX, f".{target.name}.", target.parent) as workplace, _locked(Path(workplace)):
         draft = Path(workplace, target.name)
         yield draft
         for written in (*draft.rglob("*"), draft):
             _flush(written)
+        with suppress(OSError):  # what was private stays so, if there was something and it has a mode
+            shutil.copymode(target, draft)
         draft.replace(target)
         _flush(target.parent)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[bool]:
+    """Yield whether the folder could be locked. The system releases the locks of a process that is killed."""
+    with ExitStack() as stack:
+        locked = False
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                # A file, because network file systems lock only what is open for writing.
+                fcntl.flock(stack.enter_context((folder / LOCK).open("a")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                locked = True
+        yield locked
 
 
 def _flush(path: Path) -> None:

@@ -27,7 +27,7 @@ TRAIN_COMMANDS = {
 }
 
 # What bad input raises. Anything else is a fault of fastrec, and keeps its traceback.
-USER_ERRORS = (ValueError, OSError, MemoryError, ModuleNotFoundError)
+USER_ERRORS = (ValueError, OSError, ModuleNotFoundError)
 
 
 def _print_version(wanted: bool) -> None:
@@ -63,14 +63,22 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app.add_typer(_group(TRAIN_COMMANDS), name="train", help="Train a model into a run folder.")
     try:
         app(args=None if arguments is None else list(arguments), prog_name="fastrec")
-    except USER_ERRORS as error:
-        if os.environ.get("FASTREC_TRACEBACK"):
+    except Exception as error:
+        if os.environ.get("FASTREC_TRACEBACK") or not (isinstance(error, USER_ERRORS) or _out_of_memory(error)):
             raise
         print(f"Error: {_describe(error)}", file=sys.stderr)
         sys.exit(1)
 
 
+def _out_of_memory(error: Exception) -> bool:
+    """PyTorch raises a RuntimeError, which on the CPU has no type of its own."""
+    phrases = "out of memory", "DefaultCPUAllocator"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(p in str(error) for p in phrases))
+
+
 def _describe(error: Exception) -> str:
+    if _out_of_memory(error):
+        return "out of memory: choose a smaller batch, a smaller model or less data"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
     return str(error) or type(error).__name__

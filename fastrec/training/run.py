@@ -1,7 +1,7 @@
 """The run folder: JSON and safetensors only, each file replaced atomically. docs/training.md gives the format."""
 
 import json
-import shutil
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from fastrec import __version__
-from fastrec.files import DRAFT_SUFFIX, PathLike, atomic_file, atomic_folder
+from fastrec.files import PathLike, atomic_file, atomic_folder
 
 FORMAT = "fastrec-run"
 FORMAT_VERSION = 1
@@ -66,10 +66,13 @@ class Run:
     @property
     def history(self) -> list[dict[str, float]]:
         """One record per validation: step, epoch, mean training loss and the task's metrics."""
-        return read_json(self.path / HISTORY) if (self.path / HISTORY).exists() else []
+        records = read_json(self.path / HISTORY) if (self.path / HISTORY).exists() else []
+        return [{name: math.nan if value is None else value for name, value in row.items()} for row in records]
 
     def save_history(self, history: list[dict[str, float]]) -> None:
-        write_json(self.path / HISTORY, history)
+        """JSON has no NaN, so a metric that is undefined becomes null."""
+        records = [{name: value if math.isfinite(value) else None for name, value in row.items()} for row in history]
+        write_json(self.path / HISTORY, records)
 
     def save_weights(self, model: nn.Module) -> None:
         write_tensors(self.path / WEIGHTS, distinct_state(model))
@@ -90,11 +93,6 @@ class Run:
         if (self.path / HISTORY).exists():
             raise FileNotFoundError(f"{self.path} cannot be resumed: its {CHECKPOINT} was removed")
         return None
-
-    def remove_drafts(self) -> None:
-        """Delete what a killed process was in the middle of writing."""
-        for draft in self.path.glob(f".*{DRAFT_SUFFIX}"):
-            shutil.rmtree(draft)
 
 
 def distinct_state(model: nn.Module) -> dict[str, Tensor]:

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fastrec.files import PathLike, require_vacant
+from fastrec.files import PathLike, remove_abandoned_drafts, require_vacant
 from fastrec.progress import progress_bar, say
 from fastrec.training.run import Run, distinct_state
 from fastrec.training.runtime import Runtime
@@ -129,7 +129,7 @@ def _open_run(task: Task, out: PathLike, settings: Settings, runtime: Runtime) -
     if changes:
         raise ValueError(f"cannot resume {out} with other data or options: {'; '.join(changes)}")
     if runtime.rank == 0:
-        run.remove_drafts()
+        remove_abandoned_drafts(run.path)
     return run
 
 
@@ -157,7 +157,9 @@ class _Loop:
     def finish(self) -> None:
         progress = self.progress
         if progress.step:
-            say(f"Resuming at step {progress.step:,} of {self.last_step:,}")
+            finished = f"The run is already at step {progress.step:,}: raise --epochs or --max-steps to train on"
+            resuming = f"Resuming at step {progress.step:,} of {self.last_step:,}"
+            say(resuming if progress.step < self.last_step else finished)
             if self.runtime.rank == 0:  # a kill may have come between the checkpoint and the history
                 self.run.save_history(progress.history)
         batches = prefetch(
@@ -214,14 +216,17 @@ class _Loop:
 
     def record_losses(self, losses: list[Tensor]) -> float:
         total = float(np.mean(self.runtime.gather(torch.stack(losses).float().sum().item())))
-        if not math.isfinite(total):
-            raise ValueError(
-                f"the loss is {total} by step {self.progress.step}: try a lower learning rate. "
-                "The run keeps its last checkpoint"
-            )
+        self.require_finite("the loss", total)
         self.progress.loss_sum += total
         self.progress.loss_steps += len(losses)
         return total / len(losses)
+
+    def require_finite(self, name: str, value: float) -> None:
+        if not math.isfinite(value):
+            raise ValueError(
+                f"{name} is {value} by step {self.progress.step}: train into a new folder with a lower --lr. "
+                "This run keeps its last checkpoint"
+            )
 
     def validate(self) -> bool:
         """Add a record to the history, and return whether the monitored metric is the best so far."""
@@ -244,6 +249,9 @@ class _Loop:
         return _flatten(parts)
 
     def save(self, with_weights: bool) -> None:
+        # A finite loss may still have had a gradient that was not, and only the next loss would show it.
+        sums = [value.detach().sum() for value in self.stepper.model.parameters()]
+        self.require_finite("a weight", torch.stack(sums).sum().item())
         if self.runtime.rank == 0:
             # The checkpoint follows the weights: after a kill between the two, the resumed run writes both again.
             if with_weights:

@@ -40,6 +40,22 @@ def test_a_failed_write_leaves_what_was_there(tmp_path):
     assert list(tmp_path.iterdir()) == [target]
 
 
+def test_a_draft_in_use_is_not_taken_for_an_abandoned_one(tmp_path):
+    with atomic_file(tmp_path / "file") as first:
+        first.write_text("slow")
+        with atomic_file(tmp_path / "file") as second:
+            second.write_text("quick")
+    assert (tmp_path / "file").read_text() == "slow"
+
+
+def test_what_was_private_stays_so(tmp_path):
+    (tmp_path / "folder").mkdir(0o700)
+    (tmp_path / "file").touch(0o600)
+    with atomic_folder(tmp_path / "folder"), atomic_file(tmp_path / "file") as draft:
+        draft.write_text("new")
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("folder", "file")] == [0o700, 0o600]
+
+
 def test_the_working_folder_is_not_replaced(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(OSError, match="new folder inside it"), atomic_folder("."):

@@ -20,7 +20,7 @@ from fastrec.data.events.batches import Samples
 from fastrec.data.events.errors import LogError
 from fastrec.data.events.log import EventLog
 from fastrec.data.events.vocabulary import TEXT, Vocabulary, text_buffers
-from fastrec.files import DRAFT_SUFFIX, atomic_file, atomic_folder, require_vacant
+from fastrec.files import atomic_file, atomic_folder, remove_abandoned_drafts, require_vacant
 
 FORMAT_VERSION = 1
 MANIFEST = "fastrec-log.json"
@@ -48,6 +48,7 @@ def save_store(log: EventLog, folder: Path) -> None:
         with atomic_folder(folder) as draft:
             _write(log, draft)
         return
+    remove_abandoned_drafts(folder)  # first, because their space may be needed
     stale = _array_folders(folder)
     _write(log, folder)
     for path in stale:
@@ -55,33 +56,27 @@ def save_store(log: EventLog, folder: Path) -> None:
 
 
 def _array_folders(folder: Path) -> list[Path]:
-    """The folders of arrays, with any draft that a killed save left."""
-    pattern = rf"{ARRAYS_FOLDER}|\.{ARRAYS_FOLDER}\.\w+{re.escape(DRAFT_SUFFIX)}"
-    return [path for path in folder.iterdir() if re.fullmatch(pattern, path.name)]
+    return [path for path in folder.iterdir() if re.fullmatch(ARRAYS_FOLDER, path.name)]
 
 
 def _write(log: EventLog, folder: Path) -> None:
     name, entries = f"arrays-{uuid.uuid4().hex[:16]}", {}
-    with atomic_folder(folder / name) as draft:
+    # The manifest is drafted before the arrays appear, so that a full disk strikes while both are still drafts.
+    with atomic_file(folder / MANIFEST) as manifest_draft, atomic_folder(folder / name) as draft:
         for key, array in _arrays_of(log).items():
             data = np.ascontiguousarray(array, array.dtype.newbyteorder("<"))
             content = data.reshape(-1).view(np.uint8)
             (draft / f"{key}.bin").write_bytes(content.data)
             entries[key] = {"dtype": data.dtype.str, "shape": data.shape, "checksum": _checksum(content)}
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "folder": name,
-        "features": list(log.features),
-        "column_names": log.column_names,
-        "left_out": log.left_out,
-        "arrays": entries,
-    }
-    with atomic_file(folder / MANIFEST) as draft:
-        try:
-            draft.write_text(json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1), "utf-8")
-        except OSError:
-            shutil.rmtree(folder / name, ignore_errors=True)  # on a full disk, the space matters
-            raise
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "folder": name,
+            "features": list(log.features),
+            "column_names": log.column_names,
+            "left_out": log.left_out,
+            "arrays": entries,
+        }
+        manifest_draft.write_text(json.dumps({**manifest, "checksum": _manifest_checksum(manifest)}, indent=1), "utf-8")
 
 
 def _arrays_of(log: EventLog) -> dict[str, np.ndarray]:

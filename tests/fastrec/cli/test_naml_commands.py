@@ -7,6 +7,7 @@ from dataclasses import asdict
 
 import numpy as np
 import pytest
+import torch
 from safetensors.numpy import load_file
 
 from fastrec.cli.train_naml import train_naml
@@ -123,6 +124,13 @@ def test_a_mistake_gets_one_line_and_writes_nothing(run, mind, tmp_path, command
     assert result.code == 1
     assert message in result.err.splitlines()[-1]
     assert not (tmp_path / "new").exists()
+
+
+def test_running_out_of_memory_gets_one_line(mind, tmp_path, monkeypatch):
+    monkeypatch.setattr(NamlOptions, "build_model", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    result = fastrec(*TRAIN, "--data", mind, "--out", tmp_path)
+    assert result.code == 1
+    assert result.err.splitlines()[-1].startswith("Error: out of memory")
 
 
 def test_resuming_on_other_data_is_refused(run, mind, tmp_path):

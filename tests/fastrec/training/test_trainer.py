@@ -1,4 +1,5 @@
 import json
+import math
 from dataclasses import replace
 
 import pytest
@@ -34,7 +35,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, die_at_batch):
     whole = train(ToyTask(dropout=0.3), tmp_path / "whole", SETTINGS)
     with pytest.raises(KeyboardInterrupt):
         train(ToyTask(dropout=0.3, die_at_batch=die_at_batch), tmp_path / "cut", SETTINGS)
-    (tmp_path / "cut" / ".checkpoint.safetensors.1234.partial").mkdir()
+    (tmp_path / "cut" / ".checkpoint.safetensors.1234abcd.partial").mkdir()
     task = ToyTask(dropout=0.3)
     resumed = train(task, tmp_path / "cut", SETTINGS, resume=True)
     assert 0 <= len(task.seen) - (16 - die_at_batch) <= 1
@@ -93,6 +94,22 @@ def test_a_diverged_run_stops_and_keeps_its_last_checkpoint(tmp_path):
     with pytest.raises(ValueError, match="loss is nan"):
         train(task, tmp_path, SETTINGS, resume=True)
     assert contents(tmp_path) == before
+
+
+def test_weights_spoiled_by_a_gradient_are_not_saved_although_the_loss_was_finite(tmp_path):
+    train(ToyTask(), tmp_path, replace(SETTINGS, epochs=1))
+    before, task = contents(tmp_path), ToyTask()
+    task.loss = lambda model, batch: (0 * model(batch[0])).sqrt().mean()
+    with pytest.raises(ValueError, match="a weight is nan by step 6"):
+        train(task, tmp_path, SETTINGS, resume=True)
+    assert contents(tmp_path) == before
+
+
+def test_an_undefined_metric_is_null_in_the_history(tmp_path):
+    task = ToyTask()
+    task.validate = lambda model, runtime: {"auc": math.nan}
+    assert math.isnan(train(task, tmp_path, replace(SETTINGS, max_steps=1)).history[0]["auc"])
+    assert json.loads((tmp_path / "history.json").read_text())[0]["auc"] is None
 
 
 @pytest.mark.parametrize(

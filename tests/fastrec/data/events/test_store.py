@@ -1,10 +1,8 @@
 """Prepared logs: what is saved comes back, what is damaged is refused, and a failed save loses nothing."""
 
-import errno
 import json
 import os
 import pickle
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +12,7 @@ from fastrec.data.events import Columns, EventLog, LogError, synthetic_log
 from fastrec.data.events.store import COLUMNS, MANIFEST
 from tests.support.cli import fastrec
 from tests.support.logs import EVENTS, in_order, log_text, rows_of, write
+from tests.support.processes import run_python
 
 
 @pytest.fixture(scope="module")
@@ -90,37 +89,61 @@ def test_saving_again_replaces_only_the_log(log, store):
         pickle.loads(handle)
 
 
-@pytest.mark.parametrize("failing", ["write_bytes", "write_text"])
-def test_a_full_disk_leaves_what_was_there(log, store, tmp_path, monkeypatch, failing):
-    def fill(*_):
-        raise OSError(errno.ENOSPC, "No space left on device")
-
-    monkeypatch.setattr(Path, failing, fill)
+@pytest.mark.parametrize("room", [0, 1000], ids=["for the arrays", "for the manifest"])
+def test_running_out_of_room_leaves_what_was_there(log, store, tmp_path, room):
+    """The system refuses the writes, as on a full disk. The small log's arrays fit in 1,000 bytes each."""
+    resource, small = pytest.importorskip("resource"), labelled_log()
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     for folder in (store, tmp_path / "new"):
-        with pytest.raises(OSError, match="No space"):
-            labelled_log().save(folder)
+        with pytest.raises(OSError, match="too large"):
+            resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
+            try:
+                small.save(folder)
+            finally:
+                resource.setrlimit(resource.RLIMIT_FSIZE, limits)
     np.testing.assert_equal(contents(EventLog.open(store)), contents(log))
     assert (list(tmp_path.iterdir()), len(list(store.iterdir()))) == ([store], 2)
 
 
-def test_a_kill_at_any_step_leaves_a_whole_log(log, store, tmp_path, monkeypatch):
-    """A copy of the folder before each rename and flush is what a kill there would leave."""
-    copies = []
+KILL_AT_EACH_STEP = """
+    import itertools, os, shutil, signal, sys
+    from pathlib import Path
+    from fastrec import EventLog
 
-    def after_copying(step):
-        def run(*arguments):
-            copies.append(shutil.copytree(store, tmp_path / f"killed-{len(copies)}"))
-            return step(*arguments)
+    def kill_at(step, steps=itertools.count()):
+        def watch(event, arguments):
+            halfway = event == "open" and str(arguments[0]).endswith("/time.bin")
+            if (halfway or event in ("os.rename", "os.rmdir")) and next(steps) == step:
+                os.kill(os.getpid(), signal.SIGKILL)
 
-        return run
+        sys.addaudithook(watch)
 
-    with monkeypatch.context() as patch:
-        patch.setattr(Path, "replace", after_copying(Path.replace))
-        patch.setattr(os, "fsync", after_copying(os.fsync))
-        labelled_log().save(store)
-    assert {len(EventLog.open(copy)) for copy in copies} == {len(log), 4}
-    log.save(copies[0])
-    assert len(list(copies[0].iterdir())) == 2
+    os.fsync = lambda descriptor: None  # it is slow, and matters only if the machine stops too
+    store, small = Path(os.environ["STORE"]), EventLog.open(os.environ["SMALL"])
+    for step in itertools.count():
+        copy = shutil.copytree(store, store.with_name(f"killed-{step}"))
+        if not os.fork():
+            kill_at(step)
+            small.save(copy)
+            small.save(store.with_name(f"new-{step}"))
+            os._exit(0)
+        if os.waitstatus_to_exitcode(os.wait()[1]) != -signal.SIGKILL:
+            break
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_kill_leaves_a_whole_log_and_the_next_save_clears_up(log, store, tmp_path):
+    small = labelled_log()
+    run_python(KILL_AT_EACH_STEP, STORE=store, SMALL=Path(__file__).parent / "format-1")
+    assert {len(EventLog.open(copy)) for copy in tmp_path.glob("killed-*")} == {len(log), len(small)}
+    assert {len(EventLog.open(new)) for new in tmp_path.glob("new-*")} == {len(small)}
+
+    inside, beside = next(tmp_path.glob("killed-0/.arrays-*")), next(tmp_path.glob(".new-*"))
+    for folder in (inside.parent, tmp_path / beside.name.split(".")[1]):
+        small.save(folder)
+        assert len(list(folder.iterdir())) == 2
+    assert not beside.exists()
 
 
 def test_prepare_writes_a_folder_that_stands_for_the_log(tmp_path):
