@@ -3,6 +3,7 @@
 import inspect
 import os
 from collections.abc import Callable
+from dataclasses import fields
 from functools import wraps
 from typing import Annotated, Any
 
@@ -10,7 +11,7 @@ from typer import Option
 
 from fastrec.data.columns import Columns
 
-__all__ = ["Columns", "with_columns"]
+__all__ = ["Columns", "if_given", "with_columns"]
 
 
 def _text(flag: str, metavar: str, help: str) -> Any:
@@ -37,6 +38,7 @@ _OPTIONS = {
     ),
     "encoding": _text("--encoding", "E", "The encoding of text files, such as cp1252 or utf-16 (default: utf-8)."),
     "skip_malformed": Annotated[bool | None, Option("--skip-malformed", help="Skip and count malformed rows.")],
+    "literal_ids": Annotated[bool | None, Option("--literal-ids", help="Users named NA, null or the like are real.")],
 }
 
 
@@ -60,3 +62,8 @@ def with_columns(command: Callable[..., None]) -> Callable[..., None]:
     parse_columns.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     parse_columns.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return parse_columns
+
+
+def if_given(columns: Columns) -> Columns | None:
+    """None unless the command line had an option for the log's columns."""
+    return columns if any(getattr(columns, field.name) is not field.default for field in fields(columns)) else None

@@ -28,6 +28,7 @@ class Columns:
     time_format: str | None = None  # day-first, month-first, a unit of numbers, or a strptime pattern
     encoding: str | None = None  # UTF-8 by default
     skip_malformed: bool = False
+    literal_ids: bool = False  # a user spelled NA, null or the like is an id, not a missing value
 
     def __post_init__(self) -> None:
         for field in ("features", "columns"):

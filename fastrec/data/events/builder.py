@@ -10,12 +10,10 @@ from numpy.typing import ArrayLike
 
 from fastrec.data.events.batches import Samples
 from fastrec.data.events.clock import as_microseconds
-from fastrec.data.events.errors import LogError
+from fastrec.data.events.errors import LogError, check_size
 from fastrec.data.events.log import EventLog
 from fastrec.data.events.vocabulary import UNKNOWN, Encoder, Vocabulary, as_arrow
 from fastrec_kernels import behavior
-
-MAX_ROWS = behavior.NEVER - 1  # positions are int32
 
 
 class Rows(NamedTuple):
@@ -126,12 +124,6 @@ def _all_rows(offsets: np.ndarray, columns: dict[str, np.ndarray], features: lis
     for position, name in enumerate(features):
         codes[:, position] = columns.pop(f"feature {name}")
     return Samples(user, columns["item"], columns["time"], columns["category"], columns.get("label"), codes)
-
-
-def check_size(rows: int) -> None:
-    """Refuse a log whose positions would not fit the index."""
-    if rows > MAX_ROWS:
-        raise LogError(f"the log has at least {rows:,} rows, and the limit is {MAX_ROWS:,}: split it by user")
 
 
 def log_from_arrays(

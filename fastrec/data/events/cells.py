@@ -11,7 +11,11 @@ from fastrec.data.events.sources import Chunk, Request
 from fastrec.data.events.sources.chunk import quoted
 from fastrec.data.events.vocabulary import TEXT, as_arrow, as_text
 
-MISSING = pa.array(["", "\\N"], TEXT)  # "NA" and "null" may be real ids, and stay text
+MISSING = pa.array(["", "\\N"], TEXT)
+# What R, SQL, pandas, JavaScript and spreadsheets write for a missing value. Any of them may also be a real id.
+NULL_WORDS = pa.array(
+    ["NA", "N/A", "n/a", "#N/A", "<NA>", "NULL", "null", "(null)", "NaN", "nan", "None", "undefined"], TEXT
+)
 POSITIVE = pa.array(["1", "1.0", "true", "t", "yes", "y"], TEXT)
 NEGATIVE = pa.array(["0", "0.0", "false", "f", "no", "n"], TEXT)
 
@@ -58,12 +62,22 @@ def missing(values: pa.Array, role: str) -> Fault:
     return Fault(where(values.is_null()), f"the {role} is missing", values)
 
 
+def null_words(users: pa.Array, request: Request) -> np.ndarray:
+    """The rows whose user is a word for a missing value. As one user, it would join strangers' histories."""
+    if users.type != TEXT or request.options.literal_ids:
+        return np.zeros(len(users), np.bool_)
+    return where(pc.is_in(users, NULL_WORDS))
+
+
+def matching(values: pa.Array, pattern: str) -> np.ndarray:
+    """The rows whose text matches. A typed column has none."""
+    return where(pc.match_substring_regex(values, pattern)) if values.type == TEXT else np.zeros(len(values), np.bool_)
+
+
 def rounded(ids: pa.Array, role: str) -> Fault:
     """The rows whose long id a spreadsheet has shortened, which would merge different ids."""
-    rows = (
-        where(pc.match_substring_regex(ids, r"^\d[.,]\d+[Ee]\+\d\d$")) if ids.type == TEXT else np.zeros(len(ids), bool)
-    )
-    return Fault(rows, f"the {role} {{}} is a long id that was rounded as a number: export the column as text", ids)
+    cause = f"the {role} {{}} is a long id that was rounded as a number: export the column as text"
+    return Fault(matching(ids, r"^\d[.,]\d+[Ee]\+\d\d$"), cause, ids)
 
 
 def parse_labels(values: pa.Array) -> tuple[np.ndarray, Fault]:

@@ -75,8 +75,8 @@ class EventLog:
     ) -> "EventLog":
         """Read a file, a glob, a pandas, Polars or Arrow frame, or a prepared folder.
 
-        The options are the other fields of `Columns`: label, features, items, columns, sep, time_format, encoding
-        and skip_malformed.
+        The options are the other fields of `Columns`: label, features, items, columns, sep, time_format, encoding,
+        skip_malformed and literal_ids.
         """
         return Columns(user, item, time, category, **options).read(source)
 
@@ -118,7 +118,8 @@ class EventLog:
         if self.labelled:
             text += f"; {len(self.samples):,} labelled samples"
         reasons = [f"{rows:,} {reason} row{'s' * (rows > 1)}" for reason, rows in self.left_out.items() if rows]
-        return f"{text}; left out {' and '.join(reasons)}" if reasons else text
+        hint = " (if NA, null and the like are real users, give --literal-ids)" * ("null-user" in self.left_out)
+        return f"{text}; left out {' and '.join(reasons)}{hint}" if reasons else text
 
     @property
     def labelled(self) -> bool:

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from fastrec.data.columns import Columns
 from fastrec.data.events.builder import Catalog, LogBuilder, Rows
-from fastrec.data.events.cells import cells, id_cells, missing, parse_labels, rounded, sound_rows, where
+from fastrec.data.events.cells import cells, id_cells, missing, null_words, parse_labels, rounded, sound_rows, where
 from fastrec.data.events.errors import LogError
 from fastrec.data.events.log import EventLog
 from fastrec.data.events.sources import Chunk, Request, Source
@@ -85,9 +85,11 @@ def _checked_rows(chunk: Chunk, request: Request, times: TimeColumn, category: s
         faults.append(fault)
 
     anonymous, header = where(user.is_null()), _repeated_header(chunk, columns.time, time_faults[-1].rows)
+    spelled_out = null_words(user, request)
     request.left_out["anonymous"] += int(anonymous.sum())
+    request.left_out["null-user"] += int(spelled_out.sum())
     request.left_out["repeated header"] += int(header.sum())
-    kept = sound_rows(chunk, request, ~(anonymous | header), faults)
+    kept = sound_rows(chunk, request, ~(anonymous | spelled_out | header), faults)
 
     def keep(values: Any) -> Any:
         if values is None or kept.all():

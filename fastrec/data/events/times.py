@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastrec.data.events import dates
-from fastrec.data.events.cells import Fault, cells, missing, where
+from fastrec.data.events.cells import Fault, cells, matching, missing, where
 from fastrec.data.events.clock import DAY, SECOND
 from fastrec.data.events.errors import LogError
 from fastrec.data.events.sources import Chunk, Request, Source
@@ -33,6 +33,7 @@ COMPACT_DATE = r"^(19|20)\d\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])(([01]\d|2[0-3]
 EARLIEST, LATEST = (int(np.datetime64(year, "us").astype(np.int64)) for year in ("0001", "10000"))
 INTEGER = r"^-?(\d{1,18}|[1-8]\d{18})$"
 NUMBER = r"^-?\d+(\.\d*)?([eE][-+]?\d+)?$"
+SHORTENED = r"^\d([.,]\d{1,5})?E\+\d\d$"  # as a spreadsheet saves a long number: 1.70928E+12
 PROBE = 1000  # values of a file that decide whether its times are numbers, and in which unit
 
 Parser = Callable[[pa.Array], pa.Array]
@@ -59,7 +60,7 @@ class TimeColumn:
         parser, expected = self._parsers[chunk.source]
         times = parser(values).fill_null(LATEST).to_numpy()
         invalid = Fault((times < EARLIEST) | (times >= LATEST), f"the time {{}} is not {expected}", values)
-        return times, [missing(values, "time"), invalid]
+        return times, [missing(values, "time"), _rounded(values), invalid]
 
     def _choose_parser(self, chunk: Chunk, values: pa.Array) -> tuple[Parser, str]:
         if pa.types.is_timestamp(values.type) or pa.types.is_date(values.type):
@@ -92,7 +93,7 @@ class TimeColumn:
         )
 
     def _parse_pattern(self, values: pa.Array) -> pa.Array:
-        text = _digits(values)
+        text = values if values.type == TEXT and "." in str(self._format) else _digits(values)
         times = dates.parse_pattern(text, str(self._format))
         # A run applies its log's pattern to later files too, which may be in ISO 8601.
         iso = dates.parse_iso(text) if times.null_count == len(times) else None
@@ -116,10 +117,19 @@ class TimeColumn:
                 yield chunk, values
 
 
+def _rounded(values: pa.Array) -> Fault:
+    """The times that have lost digits, and with them the order of their events."""
+    narrow = values.type == pa.float32()
+    rows = where(pc.greater(pc.abs(values), 2.0**24)) if narrow else matching(values, SHORTENED)
+    return Fault(rows, "the time {} was rounded as a number: export the column with all its digits", values)
+
+
 def _digits(values: pa.Array) -> pa.Array:
     """Spell numbers in full, where Arrow would write 2.0240301e+13."""
     if pa.types.is_floating(values.type):
         values = pc.if_else(pc.less(pc.abs(values), 2.0**63), values, None).cast(pa.int64(), safe=False)
+    elif values.type == TEXT and pc.ends_with(values, ".0").true_count:  # pandas writes integers with gaps so
+        return pc.replace_substring_regex(values, r"^(\d+)\.0$", r"\1")
     return values.cast(TEXT)
 
 

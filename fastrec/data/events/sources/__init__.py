@@ -12,12 +12,11 @@ from fastrec.data.events.errors import LogError
 from fastrec.data.events.sources.chunk import Chunk, Request
 from fastrec.data.events.sources.delimited import read_delimited
 from fastrec.data.events.sources.json_lines import read_json_lines
-from fastrec.data.events.sources.lines import open_lines
+from fastrec.data.events.sources.lines import COMPRESSED, open_lines
 from fastrec.data.events.sources.typed import FRAME, read_frame, read_parquet
 
 __all__ = ["Chunk", "Request", "Source"]
 
-COMPRESSED = (".gz", ".bz2", ".zst", ".lz4")
 PARQUET = (".parquet", ".parq", ".pq")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
 UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".xz", ".7z", ".feather", ".pkl")
@@ -31,7 +30,8 @@ class Source:
         if isinstance(source, str | os.PathLike | list | tuple):
             patterns = [os.fspath(part) for part in (source if isinstance(source, list | tuple) else [source])]
             self.name = ", ".join(patterns)
-            self._files = list(dict.fromkeys(file for pattern in patterns for file in _find_files(pattern)))
+            # A file counts once, even if a link or a second pattern leads to it too.
+            self._files = list({file.resolve(): file for part in patterns for file in _find_files(part)}.values())
             return
         self.name = FRAME
         self._frame = source.collect() if hasattr(source, "collect_schema") and hasattr(source, "collect") else source
@@ -53,21 +53,33 @@ class Source:
 
 def _find_files(pattern: str) -> list[Path]:
     path = Path(pattern).expanduser()
-    if path.is_dir():  # as Spark and its like write them, with markers that start with _ or a dot
-        files = [file for file in path.rglob("*") if not any(p[0] in "._" for p in file.relative_to(path).parts)]
-    elif path.exists():  # so that log[1].csv is a name, not a pattern
-        if not path.is_file():
-            raise LogError(f"{pattern} is not a regular file: write what a pipe gives to a file first")
-        files = [path]
-    else:
-        files = [Path(match) for match in glob.glob(str(path), recursive=True)]
-    if not (files := sorted(file for file in files if file.is_file())):
-        raise LogError(f"{pattern}: {'the folder holds no files' if path.is_dir() else 'no such file'}")
+    matches = [path]
+    if not path.exists():  # so that log[1].csv is a name, not a pattern
+        found = map(Path, glob.glob(str(path), recursive=True))
+        matches = [match for match in found if not (match.name.startswith("_") and match.is_dir())]
+    visited: set[Path] = set()
+    if not (files := sorted(file for match in matches for file in _files_under(match, visited))):
+        raise LogError(f"{pattern}: {'the folder holds no files' if visited else 'no such file'}")
     return files
 
 
+def _files_under(path: Path, visited: set[Path]) -> Iterator[Path]:
+    """A file itself, or a folder's files without the markers that Spark and its like start with _ or a dot."""
+    if path.is_file():
+        yield path
+    elif not path.exists():
+        raise LogError(f"{path} is a link to a file that does not exist")
+    elif not path.is_dir():
+        raise LogError(f"{path} is not a regular file: write what a pipe gives to a file first")
+    elif path.resolve() not in visited:
+        visited.add(path.resolve())
+        for child in path.iterdir():
+            if child.name[0] not in "._":
+                yield from _files_under(child, visited)
+
+
 def _read_file(path: Path, request: Request) -> Iterator[Chunk]:
-    suffix = (path.with_suffix("") if path.suffix in COMPRESSED else path).suffix.lower()
+    suffix = (path.with_suffix("") if path.suffix.lower() in COMPRESSED else path).suffix.lower()
     if suffix in UNREADABLE:
         raise LogError(f"{path}: {suffix} files are not read: give CSV, TSV or JSON Lines (gzip is fine), or Parquet")
     if suffix in PARQUET:

@@ -12,6 +12,7 @@ from fastrec.data.events.errors import LogError
 
 BLOCK_SIZE = 16 << 20  # characters
 MAX_LINE = 16 << 20
+COMPRESSED = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd", ".lz4": "lz4"}
 
 
 class Lines:
@@ -64,7 +65,7 @@ def split_lines(text: str) -> list[str]:
 @contextmanager
 def open_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
     """Open a text file, decompressing it as its suffix says."""
-    with pa.input_stream(str(path)) as raw:
+    with pa.input_stream(str(path), COMPRESSED.get(path.suffix.lower())) as raw:
         codec = "utf-8-sig" if (encoding or "utf8").lower().replace("-", "") == "utf8" else encoding
         try:
             stream = io.TextIOWrapper(raw, codec, errors="surrogateescape")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 
-from fastrec.data.events.builder import check_size
+from fastrec.data.events.errors import check_size
 from fastrec.data.events.sources.chunk import Chunk, Request
 from fastrec.data.events.vocabulary import as_arrow
 

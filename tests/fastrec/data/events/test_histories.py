@@ -181,7 +181,7 @@ def test_bad_arguments_are_refused_before_a_kernel_sees_them(log, call, message)
 
 
 def test_a_log_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("fastrec.data.events.builder.MAX_ROWS", 2)
+    monkeypatch.setattr("fastrec.data.events.errors.MAX_ROWS", 2)
     with pytest.raises(LogError, match="at least 3 rows, and the limit is 2"):
         EventLog.from_arrays([1] * 3, [1] * 3, [1] * 3)
 

@@ -68,6 +68,7 @@ SPELLINGS = {
     "last_notes.csv": CLEAN.replace("\n", ',"x\ny"\n').replace('"x\ny"', "note", 1),
     "inches.csv": "note," + LINES[0] + "".join(f'"Big" 5" disk,{line}' for line in LINES[1:]),
     "packed.csv.gz": gzip.compress(CLEAN.encode()),
+    "PACKED.CSV.GZ": gzip.compress(CLEAN.encode()),
     "events.jsonl": JSON_LINES + "\n",
     "numbers.json.gz": gzip.compress(JSON_LINES.replace('"9007199254740993"', "9007199254740993").encode()),
 }
@@ -155,6 +156,31 @@ def test_a_glob_or_a_folder_joins_files_of_any_format(tmp_path):
     pq.write_table(TABLE.slice(2).select(HEADER[::-1]), tmp_path / "part-3.parquet")
     write(tmp_path / "_SUCCESS", "")
     assert rows_of(read(tmp_path / "part-*")) == rows_of(read(tmp_path)) == EXPECTED
+
+
+def test_folders_and_links_among_the_files_are_read_once_each(tmp_path):
+    logs, elsewhere = tmp_path / "logs", tmp_path / "elsewhere"
+    for folder in (logs / "b.csv", logs / "_temporary", elsewhere):
+        folder.mkdir(parents=True)
+    write(logs / "a.csv", log_text(events=EVENTS[:2]))
+    write(logs / "b.csv" / "part-0.csv", log_text(events=EVENTS[2:4]))
+    write(elsewhere / "part-0.csv", log_text(events=EVENTS[4:]))
+    write(logs / "_temporary" / "part-0.csv", CLEAN)
+    for name, target in {"c.csv": elsewhere, "latest.csv": logs / "a.csv", "loop": logs}.items():
+        (logs / name).symlink_to(target)
+    assert rows_of(read(logs)) == rows_of(read(logs / "*.csv")) == rows_of(read(logs / "*")) == EXPECTED
+    (logs / "d.csv").symlink_to(tmp_path / "not downloaded")
+    with pytest.raises(LogError, match=r"d\.csv is a link to a file that does not exist"):
+        read(logs)
+
+
+def test_words_for_a_missing_user_do_not_become_one_user(tmp_path):
+    words = ["NA", "null", "NULL", "nan", "None"]
+    path = write(tmp_path / "log.csv", CLEAN + "".join(f"{user},7,2023-01-01,NA\n" for user in [*words, "Nan"]))
+    log = read(path)
+    assert (rows_of(log), log.left_out) == ([("Nan", "7", datetime(2023, 1, 1), "NA"), *EXPECTED], {"null-user": 5})
+    assert "--literal-ids" in log.describe()
+    assert (read(path, literal_ids=True).users.encode(words) >= 0).all()
 
 
 def test_ids_keep_their_codes_across_many_batches(monkeypatch):

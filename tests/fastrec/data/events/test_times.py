@@ -2,6 +2,7 @@
 
 from datetime import date, datetime, timedelta, timezone
 
+import numpy as np
 import pytest
 
 from fastrec.data.events import EventLog, LogError
@@ -42,6 +43,7 @@ def spelled(pattern, hours=0):
         "%Y%m%dT%H%M%SZ",
         "%Y%m%d%H%M",
         "%Y%m%d%H%M%S",
+        "%Y%m%d%H%M%S.0",
     ],
 )
 def test_spelled_dates(pattern):
@@ -103,6 +105,8 @@ def test_a_later_file_settles_the_order_of_an_earlier_one(tmp_path):
         ([*(s * 1000 for s in SECONDS), SECONDS[0]], {}, "row 6: .* is not a count of ms since 1970"),
         ([*map(str, SECONDS), "n/a"], {}, "row 6: the time 'n/a'"),
         ([*map(float, SECONDS), float("inf")], {}, "row 6: the time 'inf'"),
+        (["1.70928E+12"], {}, r"row 0: the time '1.70928E\+12' was rounded"),
+        (np.float32(SECONDS), {}, "row 0: the time .* was rounded"),
         ([45048.5], {}, "too small to tell its unit.*'excel'"),
         ([True], {}, "holds bool"),
         (["2024"], {"time_format": "dmy"}, "--time-format takes"),
