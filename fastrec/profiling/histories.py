@@ -73,7 +73,7 @@ def truncations(log: EventLog, drawn: Drawn, rng: np.random.Generator) -> list[T
     found = []
     for last in [*(rung for rung in rungs if rung < longest), longest]:
         kept = int(np.minimum(visible, last).sum())
-        missed = _ratio(np.count_nonzero(depths > last), len(depths))
+        missed = _ratio(int(np.count_nonzero(depths > last)), len(depths))
         padding = 1 - kept / (last * len(visible))
         found.append(Truncation(last, _ratio(kept, visible.sum()), padding, missed, *_spans(log, last)))
     return found

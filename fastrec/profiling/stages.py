@@ -1,6 +1,6 @@
 """A training step taken one stage at a time, so that each stage's backward pass is counted with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from statistics import median
 from time import perf_counter
@@ -76,7 +76,7 @@ def time_stages(contender: Contender, batches: Sequence[np.ndarray], seconds: fl
     return {name: median(step[name] for step in steps) for name in STAGES}
 
 
-def write_trace(path: PathLike, steps: dict[str, tuple[Contender, Sequence[np.ndarray]]], on_gpu: bool) -> None:
+def write_trace(path: PathLike, steps: Mapping[str, tuple[Contender, Sequence[np.ndarray]]], on_gpu: bool) -> None:
     """A few steps of each contender, each inside a range with its title."""
     with profile(activities=[ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * on_gpu], acc_events=True) as profiler:
         for title, (contender, batches) in steps.items():
