@@ -6,8 +6,9 @@ A group is one sequence's partition for one candidate. The kernels see pooled [B
 import numpy as np
 from torch import Tensor
 
+from fastrec_kernels.cpu.calls import borrowing
 from fastrec_kernels.cpu.host import LANES
-from fastrec_kernels.cpu.jit import helper, jit, parallel, share, share_segments, task_count
+from fastrec_kernels.cpu.jit import jit, parallel, share, share_segments, task_count
 from fastrec_kernels.cpu.maths import exp
 from fastrec_kernels.cpu.matmul import LINE, padded
 from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, prefetch, splat, store, store_whole, total
@@ -21,7 +22,7 @@ MAX_PIECE = 2048  # rows summed in float32
 _NO_PARTITION, _NOT_EXACT = np.empty((0, 1), np.int64), np.empty(0)
 
 
-@helper
+@borrowing
 def _fetch_row(values: np.ndarray, index: np.ndarray, n: int) -> None:
     if len(index) == 0 or n < len(index):
         row = source_of(index, n)
@@ -29,13 +30,13 @@ def _fetch_row(values: np.ndarray, index: np.ndarray, n: int) -> None:
             prefetch(values, (row, j))
 
 
-@helper
+@borrowing
 def _list_partitions(partition: np.ndarray, first: int, count: int, axis: int, ids: np.ndarray) -> None:
     for i in range(count):
         ids[i] = partition[first + i, axis] if len(partition) else 0
 
 
-@helper
+@borrowing
 def _weigh(scores: np.ndarray, block: tuple, ids: np.ndarray, levels: np.ndarray, weights: np.ndarray) -> None:
     """A block's weights for one candidate: exp(score − levels[partition, c]), or the scores if there are no levels."""
     first, count, c = block
@@ -46,7 +47,7 @@ def _weigh(scores: np.ndarray, block: tuple, ids: np.ndarray, levels: np.ndarray
         store_whole(weights, i, exp(load_whole(weights, i)))
 
 
-@helper
+@borrowing
 def _find_peaks(scores: np.ndarray, partition: np.ndarray, start: int, stop: int, peaks: np.ndarray) -> None:
     """Each partition's largest score [P, C]. It stays finite, so that a score of -inf always weighs 0."""
     lowest = np.finfo(np.float32).min

@@ -14,17 +14,18 @@ from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats
 from fastrec_kernels.target import cpu_chain
 from fastrec_kernels.target.cpu_dense import BIAS, WEIGHT
-from fastrec_kernels.target.mlp import KINDS, Dense, DenseGradient, Drift, Folded
+from fastrec_kernels.target.mlp import KINDS, Dense, DenseGradient, Drift, First
 
 Statistics = tuple[Tensor, Tensor] | None
 
 # Each task sums the weights' gradients in float32, so a large job gets more tasks than threads.
 PAIRS_PER_TASK, MIN_TASK_ROWS, MAX_TASKS_PER_THREAD = 2**14, 512, 64
+MIN_TASK_PAIRS = 32  # each task lays out the weights, which costs about as much as so many pairs
 BLOCK_FLOATS = 100_000  # a task's buffers should leave most of the second-level cache to the weights and the next block
 CYCLES_PER_NANOSECOND = 3
 
 _NO_PAIRS, _NO_MOMENTS = np.empty((0, 0, 0), np.float32), np.empty((0, 0, 0))
-_NO_FIRST = _NO_PAIRS, _NO_PAIRS, NO_ROWS, NO_ROWS
+_NO_FIRST = NO_ROWS, NO_ROWS, NO_FLOATS
 _NO_LAYER = 0, NO_FLOATS, NO_FLOATS, NO_FLOATS, NO_ROWS, NO_FLOATS
 
 
@@ -34,11 +35,16 @@ class _Chain(NamedTuple):
     tasks: int
 
 
-def _chain(rows: Rows, folded: Folded | None, layers: Sequence[Dense], kept: Tensor | None, backward: bool) -> _Chain:
+def _chain(rows: Rows, first: First | None, layers: Sequence[Dense], kept: Tensor | None, backward: bool) -> _Chain:
     source = rows.values.numpy(), array_or(rows.index, NO_INDEX), rows.offsets.numpy()
-    first = _NO_FIRST if folded is None else tuple([part.contiguous().numpy() for part in folded])
-    size, candidates = rows.size, 1 if folded is None else first[0].shape[1]
-    width, products = len(first[2]), first[2].size
+    size, candidates, given = rows.size, 1, _NO_FIRST
+    if first is not None:
+        query = first.query.numpy()
+        candidates, given = (
+            query.shape[1],
+            (query.reshape(-1, query.shape[2]), first.weight.numpy(), first.bias.numpy()),
+        )
+    width, products = len(given[1]), given[1].size // 4
     widths, stages = source[0].shape[1] + width, [_NO_LAYER, _NO_LAYER]
     for level, ((kind, alpha, scale, shift), weight, bias) in enumerate(layers):
         parameters = array_or(alpha, NO_FLOATS), array_or(scale, NO_FLOATS), array_or(shift, NO_FLOATS)
@@ -51,8 +57,9 @@ def _chain(rows: Rows, folded: Folded | None, layers: Sequence[Dense], kept: Ten
     cycles = passes * (products // (2 * LANES) + 4 * widths // LANES + 8)
     block = BLOCK * max(1, min(BLOCK_FLOATS // (passes * widths * BLOCK), 4))
     threads = task_count(size * candidates * cycles / CYCLES_PER_NANOSECOND)
+    threads = max(1, min(threads, size, size * candidates // MIN_TASK_PAIRS))
     rounds = min(size * candidates // PAIRS_PER_TASK, size // MIN_TASK_ROWS) // threads
-    arguments = source, first, tuple(stages), (len(layers), block, cycles), array_or(kept, _NO_PAIRS)
+    arguments = source, given, tuple(stages), (len(layers), block, cycles), array_or(kept, _NO_PAIRS)
     return _Chain(arguments, (size, candidates, width), threads * max(1, min(rounds, MAX_TASKS_PER_THREAD)))
 
 
@@ -71,21 +78,12 @@ def _sum_tasks(parts: np.ndarray) -> np.ndarray:
     return parts[0] if len(parts) == 1 else parts.sum(0)
 
 
-def _join_sequences(d_query: np.ndarray, d_base: np.ndarray, offsets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Add each task's spare row to the sequence in which the task began."""
+def _join_sequences(d_query: np.ndarray, offsets: np.ndarray, tasks: int) -> np.ndarray:
+    """Add each task's spare sequence to the one in which the task began."""
     batch = len(offsets) - 1
-    tasks = len(d_query) - batch + 1
-    if tasks > 1:
-        firsts = offsets.searchsorted([offsets[-1] * task // tasks for task in range(1, tasks)], "right") - 1
-        for spare, b in enumerate(firsts.tolist(), batch):
-            d_query[b] += d_query[spare]
-            d_base[b] += d_base[spare]
-    return d_query[:batch], d_base[:batch]
-
-
-def _zeros(*shape: int) -> np.ndarray:
-    """From torch, whose memory begins on a cache line."""
-    return floats(*shape).zero_().numpy()
+    for task in range(1, tasks):
+        d_query[offsets.searchsorted(offsets[-1] * task // tasks, "right") - 1] += d_query[batch + task - 1]
+    return d_query[:batch]
 
 
 def _tensor(array: np.ndarray) -> Tensor:
@@ -94,56 +92,57 @@ def _tensor(array: np.ndarray) -> Tensor:
 
 def _backward(
     chain: _Chain, d_out: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool
-) -> tuple[Folded | None, list[DenseGradient]]:
-    ((_, _, offsets), (query, base, key, _), stages, (depth, _, _), _), shape, tasks = chain
+) -> tuple[First, list[DenseGradient]]:
+    ((_, _, offsets), (query, weight, _), stages, (depth, _, _), _), shape, tasks = chain
     drifts = _NO_PAIRS, NO_FLOATS, NO_FLOATS
     if drift is not None:
         drifts = drift.z.numpy().reshape(shape), drift.constant.numpy(), drift.slope.numpy()
     places = (NO_ROWS, NO_INDEX) if d_rows is None else (d_rows.values.numpy(), array_or(d_rows.index, NO_INDEX))
-    d_query, d_base = (np.zeros((len(part) + tasks - 1, *part.shape[1:]), np.float32) for part in (query, base))
-    d_weights = _zeros(tasks, 2, len(key), padded(key.shape[1]))
+    sequences, width, dim = len(offsets) + tasks - 2, len(weight), query.shape[1]
+    d_query = np.zeros((sequences * shape[1], dim), np.float32)
+    d_weight, d_bias = np.empty((tasks, width, 4, dim), np.float32), np.empty((tasks, width), np.float32)
     shapes, d_layers = [stage[4].shape for stage in stages[:depth]], [_NO_PAIRS, _NO_PAIRS]
     for level, (outputs, inputs) in enumerate(shapes):
-        d_layers[level] = _zeros(tasks, WEIGHT + outputs, padded(max(outputs, inputs)))
-    given, d_first = (d_out.numpy().reshape(shape), drifts), (d_query, d_base, d_weights)
+        d_layers[level] = floats(tasks, WEIGHT + outputs, padded(max(outputs, inputs))).zero_().numpy()
+    given, d_first = (d_out.numpy().reshape(shape), drifts), (d_query, d_weight, d_bias)
     parallel(cpu_chain.backward, tasks, *chain.arguments, *given, (*places, adds), d_first, tuple(d_layers))
 
     found = []
     for (outputs, inputs), gradient in zip(shapes, map(_sum_tasks, d_layers), strict=False):
         parts = gradient[:BIAS, :inputs], gradient[WEIGHT:, :inputs], gradient[BIAS, :outputs]
         found.append(DenseGradient(*map(_tensor, parts)))
-    if len(key) == 0:
-        return None, found
-    d_key, d_product = _sum_tasks(d_weights)[:, :, : key.shape[1]]
-    return Folded(*map(_tensor, (*_join_sequences(d_query, d_base, offsets), d_key, d_product))), found
+    d_query = _join_sequences(d_query.reshape(sequences, shape[1], dim), offsets, tasks if width else 1)
+    return First(
+        *map(torch.from_numpy, (d_query, _sum_tasks(d_weight).reshape(weight.shape), _sum_tasks(d_bias)))
+    ), found
 
 
 def _as_rows(z: Tensor) -> Rows:
     return Rows(z, None, torch.from_numpy(np.array([0, z.shape[0]], np.int64)))
 
 
-def mlp_score(rows: Rows, folded: Folded, layers: Sequence[Dense], kept: Tensor | None = None) -> Tensor:
+def mlp_score(rows: Rows, first: First, layers: Sequence[Dense], kept: Tensor | None = None) -> Tensor:
     """`kept` [rows, C, H] is filled with the last layer's input for the first rows, for the backward pass to read."""
-    chain = _chain(rows, folded, layers, kept, backward=False)
+    chain = _chain(rows, first, layers, kept, backward=False)
     return _forward(chain, False)[0].view(chain.shape[:2])
 
 
 def mlp_score_backward(
-    rows: Rows, folded: Folded, layers: Sequence[Dense], d_scores: Tensor, d_rows: Rows, kept: Tensor | None = None
-) -> tuple[Folded | None, list[DenseGradient]]:
-    return _backward(_chain(rows, folded, layers, kept, backward=True), d_scores, None, d_rows, adds=True)
+    rows: Rows, first: First, layers: Sequence[Dense], d_scores: Tensor, d_rows: Rows, kept: Tensor | None = None
+) -> tuple[First, list[DenseGradient]]:
+    return _backward(_chain(rows, first, layers, kept, backward=True), d_scores, None, d_rows, adds=True)
 
 
-def folded_linear(rows: Rows, folded: Folded, statistics: bool) -> tuple[Tensor, Statistics]:
-    return _forward(_chain(rows, folded, (), None, backward=False), statistics)
+def folded_linear(rows: Rows, first: First, statistics: bool) -> tuple[Tensor, Statistics]:
+    return _forward(_chain(rows, first, (), None, backward=False), statistics)
 
 
 def folded_linear_backward(
-    rows: Rows, folded: Folded, d_z: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool = False
-) -> Folded | None:
-    if d_rows is not None and folded.query.shape[1] == 0 and not adds:
+    rows: Rows, first: First, d_z: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool = False
+) -> First:
+    if d_rows is not None and first.query.shape[1] == 0 and not adds:
         d_rows.values.zero_()
-    return _backward(_chain(rows, folded, (), None, backward=True), d_z, drift, d_rows, adds)[0]
+    return _backward(_chain(rows, first, (), None, backward=True), d_z, drift, d_rows, adds)[0]
 
 
 def act_linear(z: Tensor, layer: Dense, statistics: bool) -> tuple[Tensor, Statistics]:

@@ -25,7 +25,10 @@ Ticket = tuple[int, int, int]  # a loop's part of the list: the list's address, 
 
 @helper
 def new_list() -> np.ndarray:
-    return np.empty(FIRST_LINE + MOST_LINES + 1, np.int64)
+    ahead = np.empty(FIRST_LINE + MOST_LINES + 1, np.int64)
+    ahead[END] = FIRST_LINE
+    begin(ahead, np.intp(0))
+    return ahead
 
 
 @helper

@@ -22,19 +22,33 @@ def new_block(rows: int, width: int) -> np.ndarray:
 
 
 @routine
-def both_ways(weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Blocks that hold `weight` and its transpose, padded with zeros."""
-    height, width = weight.shape
-    plain, transposed, square = new_block(height, width), new_block(padded(width), height), buffer(LANES, LANES)
-    for i in range(height):
+def zero_block(rows: int, width: int) -> np.ndarray:
+    block = new_block(rows, width)
+    for i in range(rows):
         for j in range(0, width, LANES):
-            store_whole(plain, (i, j), load(weight, (i, j)))
-    for j in range(0, width, LANES):
-        for i in range(0, height, LANES):
-            transpose_square(weight, i, j, square)
+            store_whole(block, (i, j), 0.0)
+    return block
+
+
+@routine
+def copied(matrix: np.ndarray) -> np.ndarray:
+    block = new_block(len(matrix), matrix.shape[1])
+    for i in range(len(matrix)):
+        for j in range(0, matrix.shape[1], LANES):
+            store_whole(block, (i, j), load(matrix, (i, j)))
+    return block
+
+
+@routine
+def transposed(matrix: np.ndarray, width: int) -> np.ndarray:
+    """A block of `matrix[:, :width].T`."""
+    block, square = new_block(padded(width), len(matrix)), buffer(LANES, LANES)
+    for i in range(0, len(matrix), LANES):
+        for j in range(0, width, LANES):
+            transpose_square(matrix, i, j, square)
             for k in range(LANES):
-                store_whole(transposed, (j + k, i), load_whole(square, (k, 0)))
-    return plain, transposed
+                store_whole(block, (j + k, i), load_whole(square, (k, 0)))
+    return block
 
 
 @helper

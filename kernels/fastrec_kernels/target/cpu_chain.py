@@ -9,7 +9,7 @@ import numpy as np
 
 from fastrec_kernels.cpu.calls import borrowing
 from fastrec_kernels.cpu.host import LANES
-from fastrec_kernels.cpu.jit import helper, jit, share
+from fastrec_kernels.cpu.jit import helper, jit, routine, share
 from fastrec_kernels.cpu.vector import buffer, load_whole, splat, store_whole
 from fastrec_kernels.target.cpu_ahead import END, FIRST_LINE, begin, new_list
 from fastrec_kernels.target.cpu_blocks import NOTHING, new_block
@@ -21,9 +21,9 @@ from fastrec_kernels.target.cpu_dense import (
     linear_backward,
     new_stage,
 )
-from fastrec_kernels.target.cpu_first import first_layer, first_layer_backward, is_folded, new_first
+from fastrec_kernels.target.cpu_first import first_layer, is_folded, new_first
+from fastrec_kernels.target.cpu_first_backward import first_layer_backward, new_sums, unfold
 from fastrec_kernels.target.cpu_runs import (
-    SEQUENCE,
     SOURCE,
     Runs,
     ends_by,
@@ -54,12 +54,25 @@ def _add_moments(block: np.ndarray, pairs: int, lanes: np.ndarray, moments: np.n
 
 
 @helper
-def _start(task: int, tasks: int, rows: tuple, shape: tuple, block: int) -> tuple[Runs, np.ndarray, int]:
-    """The task's first block, a table for its second, and where its rows end."""
-    low, high = share(shape[0], task, tasks)
-    room = min(block, (high - low) * shape[1])
+def _sequence_of(offsets: np.ndarray, row: int) -> int:
+    low, high = 0, len(offsets) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if offsets[middle] <= row else (low, middle)
+    return low
+
+
+@routine
+def _start(task: int, tasks: int, rows: tuple, shape: tuple, block: int) -> tuple:
+    """The task's first block, a table for its second, where its rows end, and the range of its queries."""
+    (low, high), candidates, offsets = share(shape[0], task, tasks), shape[1], rows[2]
+    room, queries = min(block, (high - low) * candidates), (low, low)
     table, spare = np.empty((room, SOURCE + 1), np.int64), np.empty((room, SOURCE + 1), np.int64)
-    return plan(rows, shape[1], (np.intp(0), np.intp(0), low), high, table), spare, high
+    b = np.intp(0)
+    if room:
+        b = _sequence_of(offsets, low)
+        queries = b * candidates, (_sequence_of(offsets, high - 1) + 1) * candidates
+    return plan(rows, candidates, (b, np.intp(0), low), high, table), spare, high, queries
 
 
 @helper
@@ -73,7 +86,7 @@ def forward(
     task: int,
     tasks: int,
     rows: tuple,
-    folded: tuple,
+    given: tuple,
     layers: tuple,
     sizes: tuple,
     kept: np.ndarray,
@@ -82,16 +95,17 @@ def forward(
 ) -> None:
     """Fill out [N, C, width], and add to moments [tasks, 2, width] unless it is empty.
 
+    `given` holds the first layer's queries, weight and bias, which are empty if the rows are a stored z.
     `sizes` holds the number of layers, the pairs in a block, and about how many cycles a pair takes.
     `kept` gets the last layer's input z, for as many of the first rows as it has.
     """
-    (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(folded[2]) > 0
-    runs, spare, high = _start(task, tasks, rows, out.shape, block)
+    (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(given[2]) > 0
+    runs, spare, high, queries = _start(task, tasks, rows, out.shape, block)
     ahead, lanes, read, in_order = new_list(), buffer(2, LANES), new_block(len(spare), values.shape[1]), index[:0]
-    first = new_first(folded, read, ahead)
-    z = new_block(len(spare), len(folded[2])) if has_first else read
-    inner = new_stage(layers[0], z, np.bool_(False), ahead)
-    outer = new_stage(layers[1], inner.out, np.bool_(False), ahead)
+    first = new_first(given, queries, read, np.bool_(False), ahead)
+    z = new_block(len(spare), len(given[2])) if has_first else read
+    inner = new_stage(layers[0], z, np.bool_(False), np.bool_(True), ahead)
+    outer = new_stage(layers[1], inner.out, np.bool_(False), np.bool_(True), ahead)
     result = (z, inner.out, outer.out)[depth]
     early = depth - (len(kept) > 0)  # the layers whose input is needed only after its activation
     slopes = (
@@ -108,7 +122,7 @@ def forward(
         _expect(out, in_order, coming, ahead)
         begin(ahead, runs.pairs * cycles)
 
-        read_rows(values, index, runs, has_first and is_folded(runs), read)
+        read_rows(values, index, runs, has_first and is_folded(runs, first.shortest), read)
         if has_first:
             first_layer(first, values, runs, slopes[0], z)
         for level in range(depth):
@@ -129,33 +143,29 @@ def backward(
     task: int,
     tasks: int,
     rows: tuple,
-    folded: tuple,
+    given: tuple,
     layers: tuple,
     sizes: tuple,
     kept: np.ndarray,
     d_out: np.ndarray,
     drift: tuple,
     d_rows: tuple,
-    d_folded: tuple,
+    d_first: tuple,
     d_layers: tuple,
 ) -> None:
     """Compute each block's layers again, then go back through them. The weights' gradients have a part for each task.
 
-    d_query and d_base have a spare row for each task after the first, which gets the gradients of its first sequence.
+    d_query has a spare sequence for each task after the first, which gets the gradients of the task's first sequence.
     """
-    (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(folded[2]) > 0
-    (d_values, d_index, adds), (d_query, d_base, d_weights) = d_rows, d_folded
-    runs, spare, high = _start(task, tasks, rows, d_out.shape, block)
+    (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(given[2]) > 0
+    d_values, d_index, adds = d_rows
+    runs, spare, high, queries = _start(task, tasks, rows, d_out.shape, block)
     ahead, read, in_order = new_list(), new_block(len(spare), values.shape[1]), index[:0]
-    first, d_result = new_first(folded, read, ahead), new_block(len(spare), d_out.shape[2])
-    z = new_block(len(spare), len(folded[2])) if has_first else read
-    inner = new_stage(layers[0], z, np.bool_(True), ahead)
-    outer = new_stage(layers[1], inner.out, np.bool_(True), ahead)
-    shared = runs.table[0, SEQUENCE] if task and runs.size else -1, len(rows[2]) + task - 2
-    d_first, no_drift = (
-        (d_query, d_base, shared, d_weights[task, 0], d_weights[task, 1]),
-        (kept, drift[1][:0], drift[2][:0]),
-    )
+    first, d_result = new_first(given, queries, read, np.bool_(True), ahead), new_block(len(spare), d_out.shape[2])
+    z = new_block(len(spare), len(given[2])) if has_first else read
+    inner = new_stage(layers[0], z, np.bool_(True), depth > 1 and len(kept) < high, ahead)
+    outer = new_stage(layers[1], inner.out, np.bool_(True), np.bool_(False), ahead)
+    sums, no_drift = new_sums(len(first.queries), first.dim, first.width), (kept, drift[1][:0], drift[2][:0])
 
     while runs.pairs:
         coming = plan(rows, d_out.shape[1], runs.after, high, spare)
@@ -186,7 +196,10 @@ def backward(
             activate_backward(stage, runs.pairs, gradient)
             d_z = stage.hidden
         if has_first:
-            first_layer_backward(first, runs, d_z, d_first, len(d_values) > 0)
+            first_layer_backward(first, runs, d_z, sums, len(d_values) > 0)
         if len(d_values):
             write_rows(read if has_first else d_z, runs, d_values, d_index, adds)
         runs, spare = coming, runs.table
+    if has_first:
+        spare_row = len(given[0]) + (task - 1) * d_out.shape[1]
+        unfold(first, sums, task, (spare_row, spare_row + d_out.shape[1] * (task > 0)), d_first)

@@ -27,14 +27,15 @@ from fastrec_kernels.cpu.vector import (
 from fastrec_kernels.target.cpu_ahead import claim, fetch
 from fastrec_kernels.target.cpu_blocks import (
     NOTHING,
-    both_ways,
     by_columns,
     by_rows,
     column_sums,
+    copied,
     multiply,
     new_block,
     one_row,
     rows_from,
+    transposed,
 )
 from fastrec_kernels.target.mlp import KINDS, ROW_GATE_EPSILON
 
@@ -51,7 +52,7 @@ class Stage(NamedTuple):
     kind: int
     width: int
     outputs: int
-    parameters: np.ndarray  # [4, width or outputs]
+    parameters: np.ndarray  # [5, width or outputs]
     weight: np.ndarray  # [outputs, width]
     transposed: np.ndarray  # [width, outputs]
     z: np.ndarray  # [pairs, width] the input
@@ -70,8 +71,11 @@ def _spread_parameter(given: np.ndarray, default: float, width: int, parameters:
 
 
 @routine
-def new_stage(layer: tuple, z: np.ndarray, for_backward: bool, ahead: np.ndarray) -> Stage:
-    """A forward pass needs neither z nor the gate again, and activates in place."""
+def new_stage(layer: tuple, z: np.ndarray, for_backward: bool, multiplies: bool, ahead: np.ndarray) -> Stage:
+    """A forward pass needs neither z nor the gate again, and activates in place.
+
+    `multiplies` says whether the layer's output is needed: a backward pass can do without the last.
+    """
     kind, alpha, scale, shift, weight, bias = layer
     (outputs, width), pairs = weight.shape, len(z)
     parameters = new_block(np.intp(PRESENT + 1), max(width, outputs))
@@ -81,9 +85,10 @@ def new_stage(layer: tuple, z: np.ndarray, for_backward: bool, ahead: np.ndarray
         )
     hidden = new_block(pairs, width) if for_backward else z
     gate = new_block(pairs, width) if for_backward and kind != LEAKY else hidden
-    plain, transposed = both_ways(weight)
+    plain = copied(weight) if for_backward or outputs == 1 else weight
+    turned = transposed(weight, width) if multiplies and outputs > 1 else weight
     per_row, out = new_block(np.intp(TILT + 1), pairs), new_block(pairs, outputs)
-    return Stage(kind, width, outputs, parameters, plain, transposed, z, hidden, gate, per_row, out, ahead)
+    return Stage(kind, width, outputs, parameters, plain, turned, z, hidden, gate, per_row, out, ahead)
 
 
 @helper
@@ -204,11 +209,11 @@ def activate_backward(stage: Stage, pairs: int, gradient: np.ndarray) -> None:
 
 @borrowing
 def linear(stage: Stage, pairs: int, slope: tuple) -> None:
-    _, width, outputs, parameters, weight, transposed, _, hidden, _, _, out, ahead = stage
+    _, width, outputs, parameters, weight, turned, _, hidden, _, _, out, ahead = stage
     if outputs > 1:
         bias = one_row(parameters, BIAS)
         multiply(
-            by_rows(hidden, 0), rows_from(transposed, 0), rows_from(out, 0), bias, slope, (pairs, width, outputs), ahead
+            by_rows(hidden, 0), rows_from(turned, 0), rows_from(out, 0), bias, slope, (pairs, width, outputs), ahead
         )
         return
     for i in range(pairs):

@@ -14,8 +14,9 @@ from fastrec_kernels.cpu.vector import load, load_whole, splat, store, store_who
 from fastrec_kernels.rows.cpu import source_of
 from fastrec_kernels.target.cpu_ahead import expect
 
+# QUERY is b * C + c.
 # AT is the run's place in the block. SOURCE is where its keys begin in `values`, or -1 if they lie apart.
-SEQUENCE, CANDIDATE, ROW, COUNT, AT, SOURCE = range(6)
+QUERY, CANDIDATE, ROW, COUNT, AT, SOURCE = range(6)
 
 
 class Runs(NamedTuple):
@@ -39,7 +40,7 @@ def plan(rows: tuple, candidates: int, after: tuple[int, int, int], high: int, t
         source, jumps = source_of(index, row), 0
         for i in range(count if len(index) else 0):
             jumps |= index[np.uintp(row + i)] - source - i
-        table[size, SEQUENCE], table[size, CANDIDATE], table[size, ROW] = b, c, row
+        table[size, QUERY], table[size, CANDIDATE], table[size, ROW] = b * candidates + c, c, row
         table[size, COUNT], table[size, AT], table[size, SOURCE] = count, pairs, -1 if jumps else source
         size, pairs, c = size + 1, pairs + count, c + 1
         if c == candidates:

@@ -27,6 +27,8 @@ def _output_gradient(
     outputs: Sequence[Tensor], gradients: Sequence[Any], statistics: bool
 ) -> tuple[Tensor, Drift | None]:
     z, mean, _ = outputs
+    if gradients[0] is not None and not statistics:
+        return gradients[0], None
     d_z, d_mean, d_variance = (
         torch.zeros_like(out) if gradient is None else gradient
         for out, gradient in zip(outputs, gradients, strict=True)
@@ -52,7 +54,7 @@ class FoldedInputs(NamedTuple):
 
 
 def _folded_forward(x: FoldedInputs) -> tuple[Tensor, ...]:
-    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias)
+    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias, x.backend)
     results = _with_moments(*kernels("target", x.backend).folded_linear(rows, folded, x.statistics))
     return *results, x.values.detach() if x.relays else x.values.new_empty(0)
 
@@ -65,7 +67,7 @@ def _folded_allocate(x: FoldedInputs) -> tuple[Tensor, ...]:
 def _folded_backward(
     x: FoldedInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]
 ) -> Gradients:
-    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias)
+    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias, x.backend)
     d_z, drift = _output_gradient(outputs[:3], gradients[:3], x.statistics)
     backward = kernels("target", x.backend).folded_linear_backward
     if x.relays and gradients[3] is not None:

@@ -56,6 +56,14 @@ class DenseGradient(NamedTuple):
     bias: Tensor
 
 
+class First(NamedTuple):
+    """The first layer as the CPU's kernels get it, which fold it themselves. Its gradients come back in this form."""
+
+    query: Tensor  # [B, C, D]
+    weight: Tensor  # [H, 4D]
+    bias: Tensor  # [H]
+
+
 class Folded(NamedTuple):
     """The first layer, with the query folded in: z[n, c] = base[b, c] + (key + product * query[b, c]) @ k[n].
 

@@ -62,7 +62,7 @@ def _forward(x: Inputs) -> tuple[Tensor, ...]:
     rows = Rows(*x[:4]).lean()
     kept = _allocate_kept(x)
     scores = kernels("target", x.backend).mlp_score(
-        rows, fold(x.query, x.weight, x.bias), x.layers, *([kept] if x.kept_rows else [])
+        rows, fold(x.query, x.weight, x.bias, x.backend), x.layers, *([kept] if x.kept_rows else [])
     )
     if x.added is not None:
         scores += x.added
@@ -95,7 +95,7 @@ def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wa
     if d_direct is not None:
         d_scores += d_direct
     d_folded, d_layers = kernels("target", x.backend).mlp_score_backward(
-        rows, fold(x.query, x.weight, x.bias), layers, d_scores, d_rows, *([kept] if x.kept_rows else [])
+        rows, fold(x.query, x.weight, x.bias, x.backend), layers, d_scores, d_rows, *([kept] if x.kept_rows else [])
     )
     found = unfold(x.query, x.weight, d_folded)
     for depth, (layer, d_layer) in enumerate(zip(layers, d_layers, strict=True), 1):
