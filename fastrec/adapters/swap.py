@@ -88,7 +88,7 @@ def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...], lea
 
 def _least_positions(layer: nn.Module, adapter: Adapter) -> tuple[int, int]:
     """The size of a job from which the adapter makes up for its overhead, in inference and in training."""
-    weights = [part.weight for part in layer.modules() if type(part) in (nn.Linear, nn.Conv2d)]
+    weights: list[Any] = [part.weight for part in layer.modules() if type(part) in (nn.Linear, nn.Conv2d)]
     inference, training, per_position = adapter.overhead
     saved = max(sum(map(routes.row_nanoseconds, weights)) - per_position, LEAST_SAVING)
     return int(inference / saved), int(training / saved)
