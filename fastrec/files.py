@@ -14,13 +14,21 @@ DRAFT_SUFFIX = ".partial"
 LOCK = ".fastrec-lock"
 
 
+def require_writable(path: PathLike) -> None:
+    """Raise unless something can be written at `path`. Call it before work whose result would otherwise be lost."""
+    folder = next((parent for parent in Path(path).resolve().parents if parent.exists()), Path(path))
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise OSError(f"{path} cannot be written: {folder} is {'read-only' if folder.is_dir() else 'not a folder'}")
+
+
 def require_vacant(path: PathLike, advice: str = "choose another path or remove it") -> None:
-    """Raise unless `path` is absent or an empty folder."""
+    """Raise unless `path` is absent or an empty folder, in a place that can be written."""
     path = Path(path)
     if path.exists() and (not path.is_dir() or any(path.iterdir())):
         raise FileExistsError(f"{path} already exists: {advice}")
     if path.is_dir() and (os.path.ismount(path) or path.samefile(".")):  # neither survives being renamed over
         raise OSError(f"{path} is the working folder or a mount point: name a new folder inside it")
+    require_writable(path)
 
 
 @contextmanager

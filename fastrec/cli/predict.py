@@ -8,6 +8,7 @@ from typer import Option
 from fastrec.cli.columns import Columns, if_given, with_columns
 from fastrec.cli.families import dispatch
 from fastrec.cli.options import Device, Dtype, RunFolder
+from fastrec.files import require_writable
 
 
 @with_columns
@@ -29,5 +30,6 @@ def predict(
         raise IsADirectoryError(f"{out} is a folder: give --out the name of a file")
     if out.exists() and out.stat().st_size and not overwrite:
         raise FileExistsError(f"{out} already exists: pass --overwrite, or choose another --out")
+    require_writable(out)
     dispatch("predict", run, device, dtype, out=out, data=data, samples=samples, columns=if_given(columns))
     say(f"Wrote {out}")

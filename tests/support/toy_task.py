@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from fastrec.cli import main
 from fastrec.training import Runtime, Settings, train
 from fastrec.training.step import Parts
 
@@ -70,3 +71,5 @@ if __name__ == "__main__":
         task = ToyTask(dropout=job["dropout"], die_at_batch=die_at_batch, in_parts=job.get("in_parts", False))
         task.die = lambda: os.kill(os.getpid(), signal.SIGKILL)
         train(task, job["out"], Settings(**job["settings"]), runtime, resume=True)
+    if command := sys.argv[2:]:  # in the same processes, because starting them takes most of a test's time
+        main(command)

@@ -19,6 +19,7 @@ from fastrec.data.events.sources.chunk import listed, plain_name, quoted
 from fastrec.data.events.store import is_store
 from fastrec.data.events.times import TimeColumn
 from fastrec.data.events.vocabulary import TEXT, UNKNOWN, as_text
+from fastrec.progress import say
 
 
 def read_log(origin: Any, columns: Columns) -> EventLog:
@@ -71,6 +72,10 @@ def _open_prepared(folder: Path, columns: Columns) -> EventLog:
         lacking.append("categories")
     if lacking:
         raise LogError(f"{folder} was prepared without {' and '.join(lacking)}: run `fastrec prepare` again")
+    # Not an error: a run remembers the options of the file that it was trained on.
+    renamed = columns.category and plain_name(columns.category) != plain_name(log.column_names.get("category", ""))
+    if renamed or columns.items is not None:
+        say(f"{folder} keeps the categories that it was prepared with: --category and --items do not change them")
     return log
 
 

@@ -112,6 +112,8 @@ def test_with_no_data_it_is_synthetic_and_says_so(tmp_path):
         ("train naml --out {new} --device cuda:99", "not available"),
         ("train naml --out {new} --dtype fp8", "fp32 or bf16"),
         ("train naml --out {new} --word-vectors {new}", "is not a file"),
+        ("train naml --data {new} --out {run}/run.json/a/b", "run.json is not a folder"),
+        ("predict {run} --data {new} --out {run}/run.json/a", "run.json is not a folder"),
         ("evaluate {mind}", "is not a run"),
         ("evaluate {run}", "give --data"),
         ("evaluate {run} --data {mind}/test", "has no label"),

@@ -26,15 +26,11 @@ def test_two_ranks_match_one_with_twice_the_batch_and_resume_after_a_kill(tmp_pa
     assert_same_run(tmp_path / "parts", tmp_path / "one", 1e-5)
     assert Run.open(tmp_path / "two").history[-1]["count"] == 33
 
-    second = torchrun("tests.support.toy_task", json.dumps([job("killed", 0.3)]))
+    naml = "train", "naml", "--data", write_mind(tmp_path / "mind"), *SMALL_MODEL, "--dropout", 0, "--epochs", 1
+    assert fastrec(*naml, "--batch-size", 30, "--out", tmp_path / "naml-one").code == 0
+    naml_on_two = *naml, "--batch-size", 15, "--out", tmp_path / "naml-two"
+    second = torchrun("tests.support.toy_task", json.dumps([job("killed", 0.3)]), *naml_on_two)
     assert second.returncode == 0, second.stderr
     assert second.stderr.count("Resuming at step 6 of 15") == 1
     assert_same_run(tmp_path / "killed", tmp_path / "whole", 0)
-
-
-def test_naml_on_two_ranks_matches_one(tmp_path):
-    command = "train", "naml", "--data", write_mind(tmp_path / "mind"), *SMALL_MODEL, "--dropout", 0, "--epochs", 1
-    assert fastrec(*command, "--batch-size", 30, "--out", tmp_path / "one").code == 0
-    result = torchrun("fastrec", *command, "--batch-size", 15, "--out", tmp_path / "two")
-    assert result.returncode == 0, result.stderr
-    assert_same_run(tmp_path / "two", tmp_path / "one", 2e-3)
+    assert_same_run(tmp_path / "naml-two", tmp_path / "naml-one", 2e-3)

@@ -163,6 +163,11 @@ def test_prepare_writes_a_folder_that_stands_for_the_log(tmp_path):
         EventLog.read(tmp_path / "store", label="y", features=["slot"])
 
 
+def test_categories_given_for_a_prepared_folder_are_not_ignored_silently(store, capsys):
+    EventLog.read(store, items="newer-items.csv")
+    assert "keeps the categories that it was prepared with" in capsys.readouterr().err
+
+
 def test_prepare_refuses_a_folder_of_other_things_before_reading(tmp_path):
     write(tmp_path / "notes.txt", "mine")
     result = fastrec("prepare", "absent.csv", "--out", tmp_path)
