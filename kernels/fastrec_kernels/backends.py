@@ -92,6 +92,8 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
         return "numba"
     if device.type != "cuda":
         return fall_back(f"there are no kernels for {device.type} devices")
+    if not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8:
+        return fall_back("Triton needs a card of compute capability 8.0 or newer")
     return "triton" if _HAS_TRITON else fall_back("Triton is not installed")
 
 
