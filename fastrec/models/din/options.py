@@ -66,7 +66,7 @@ class DinOptions:
             _check_choice("option", name, tuple(field.name for field in fields(cls)))
             if model not in _OWNERS.get(name, (model,)):
                 raise ValueError(f"{_spell(name)} applies to {' and '.join(_OWNERS[name])} only, not to {model}")
-        plain_din = {"last": 50} if model == "din" and given.get("key") != "category" else {}
+        plain_din: dict[str, Any] = {"last": 50} if model == "din" and given.get("key") != "category" else {}
         return cls(model, **(plain_din | PRESETS[preset] | given))
 
     def __post_init__(self) -> None:

@@ -99,5 +99,5 @@ class DinTask:
 def _fingerprint(log: EventLog) -> dict[str, int]:
     checksum = 0
     for column in vars(log.samples).values():
-        checksum = checksum if column is None else zlib.crc32(np.ascontiguousarray(column).ravel(), checksum)
+        checksum = checksum if column is None else zlib.crc32(np.ascontiguousarray(column).ravel().data, checksum)
     return {"rows": len(log.samples), "checksum": checksum}

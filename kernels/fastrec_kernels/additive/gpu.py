@@ -118,7 +118,8 @@ def additive_pool(
         precision(rows.values),
         **shape.options,
     )
-    return *merge(rows, spans, pieces, lse, softmax=True), scores
+    pooled, lse = merge(rows, spans, pieces, lse, softmax=True)
+    return pooled, lse, scores
 
 
 @triton.jit(do_not_specialize=["batch", "size"])

@@ -19,7 +19,7 @@ class Events(NamedTuple):
     time: np.ndarray
     category: np.ndarray
     next_same: np.ndarray
-    count: np.ndarray
+    count: np.ndarray  # type: ignore[assignment]
 
 
 def find_cuts(
@@ -158,10 +158,10 @@ def _choose_events(next_same: np.ndarray, start: int, stop: int, chosen: np.ndar
             chosen[row] = start + row
         return
     # Whether an event is kept cannot be predicted, so each is written, and the row advances without a branch.
-    event, row = np.uint64(start), np.uint64(0)
-    while row < np.uint64(len(chosen)):
-        chosen[row] = event
-        row += np.uint64(next_same[event] >= stop)
+    event, filled = np.uint64(start), np.uint64(0)
+    while filled < np.uint64(len(chosen)):
+        chosen[filled] = event
+        filled += np.uint64(next_same[event] >= stop)
         event += np.uint64(1)
 
 

@@ -20,7 +20,9 @@ NEXT, END, PACE, FIRST_LINE = range(4)  # the list begins with its own state
 MOST_LINES = 4096  # more would push a block's own buffers out of the second-level cache
 LINE_BYTES = 64
 FRACTION = 16  # bits. Positions in the list have a fraction, so that a loop can take several steps for a line
-Ticket = tuple[int, int, int]  # a loop's part of the list: the list's address, a position, and its change at each step
+Ticket = tuple[
+    np.intp, int, int
+]  # a loop's part of the list: the list's address, a position, and its change at each step
 
 
 @helper

@@ -52,25 +52,25 @@ def transposed(matrix: np.ndarray, width: int) -> np.ndarray:
 
 
 @helper
-def rows_from(block: np.ndarray, row: int) -> tuple[int, int]:
+def rows_from(block: np.ndarray, row: int) -> tuple:
     """`block[row:]`, as the right factor, the result or the start of `multiply`."""
     return np.intp(block.ctypes.data) + row * block.strides[0], block.strides[0]
 
 
 @helper
-def one_row(block: np.ndarray, row: int) -> tuple[int, int]:
+def one_row(block: np.ndarray, row: int) -> tuple:
     """`block[row]`, as the start or the slope of every row of a product."""
     return np.intp(block.ctypes.data) + row * block.strides[0], np.intp(0)
 
 
 @helper
-def by_rows(block: np.ndarray, row: int) -> tuple[int, int, int]:
+def by_rows(block: np.ndarray, row: int) -> tuple:
     """`block[row:]`, as the left factor of `multiply`."""
     return np.intp(block.ctypes.data) + row * block.strides[0], block.strides[0], block.strides[1]
 
 
 @helper
-def by_columns(block: np.ndarray, row: int) -> tuple[int, int, int]:
+def by_columns(block: np.ndarray, row: int) -> tuple:
     """`block[row:].T`, as the left factor of `multiply`."""
     return np.intp(block.ctypes.data) + row * block.strides[0], block.strides[1], block.strides[0]
 

@@ -102,7 +102,7 @@ def sigmoid(x: Vector) -> Vector:
 
 
 @helper
-def early_slope(stage: Stage) -> tuple[int, int]:
+def early_slope(stage: Stage) -> tuple:
     """The slope with which a forward pass's previous product can apply this stage's activation, if it can."""
     return one_row(stage.parameters, ALPHA) if stage.kind == LEAKY else NOTHING
 

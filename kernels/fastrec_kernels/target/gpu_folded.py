@@ -185,7 +185,17 @@ def folded_linear_backward(
         d_x = d_rows.values.float() if candidates * parts[0] > 4 else d_rows.values
         if not (adds or d_rows.masked):
             d_x.zero_()
-        arguments = d_x, *d_rows[1:3], folded.query, folded.key, folded.product, d_z, rows.batch, spans.rows, candidates
+        arguments: tuple = (
+            d_x,
+            *d_rows[1:3],
+            folded.query,
+            folded.key,
+            folded.product,
+            d_z,
+            rows.batch,
+            spans.rows,
+            candidates,
+        )
         launch(_folded_keys_backward, (spans.programs, parts[1]), *arguments, **constants)
         if d_x is not d_rows.values:
             d_rows.values.copy_(d_x)
