@@ -1,5 +1,6 @@
 """Recorded results as Markdown tables and as a plot."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -13,6 +14,7 @@ from fastrec.files import atomic_file
 
 START, END = "<!-- results: made by bench/tables.py -->", "<!-- end of results -->"
 RUNS = {"cpu": "CPU", "avx2": "CPU, AVX2 only", "gpu": "GPU"}
+PEERS = "accelerate-"  # these cases have their table in drop-in.md
 PLOTTED = (
     "naml-*",
     "dinmp-*",
@@ -26,10 +28,11 @@ PLOTTED = (
 
 
 def publish(results: Path, docs: Path) -> None:
-    page = docs / "benchmarks.md"
-    text = with_tables(page.read_text(encoding="utf-8"), results)
-    with atomic_file(page) as draft:
-        draft.write_text(text, encoding="utf-8")
+    for page, fill in (docs / "benchmarks.md", with_tables), (docs / "drop-in.md", with_gains):
+        if page.exists():
+            text = fill(page.read_text(encoding="utf-8"), results)
+            with atomic_file(page) as draft:
+                draft.write_text(text, encoding="utf-8")
     reports = [_headline(Report.read(path)) for name in ("cpu", "gpu") if (path := results / f"{name}.json").exists()]
     if reports:
         plot_ratios(reports, docs / "ratios.svg")
@@ -38,6 +41,12 @@ def publish(results: Path, docs: Path) -> None:
 def _headline(report: Report) -> Report:
     chosen = [result for pattern in PLOTTED for result in report.results if fnmatchcase(result.name, pattern)]
     return replace(report, results=chosen)
+
+
+def with_gains(page: str, results: Path) -> str:
+    """The page, with the ratio of case `accelerate-NAME` after each `<!--NAME-->`."""
+    gains = {result.name: result.speedup(STANDARD) for result in Report.read(results / "cpu.json").results}
+    return re.sub(r"<!--([\w-]+)-->[\d.]+×", lambda at: f"<!--{at[1]}-->{wording.times(gains[PEERS + at[1]])}", page)
 
 
 def with_tables(page: str, results: Path) -> str:
@@ -59,6 +68,7 @@ def with_tables(page: str, results: Path) -> str:
 
 
 def _run(report: Report) -> list[str]:
+    report = replace(report, results=[result for result in report.results if not result.name.startswith(PEERS)])
     roles = [role for role in (STANDARD, TUNED, REFERENCE) if any(r.speedup(role) for r in report.results)]
     headings = ["case", FASTREC, *(f"vs {role}" for role in roles), "memory", "of limit", "targets"]
     table = _table(headings, (_row(result, roles) for result in report.results))

@@ -113,6 +113,9 @@ def test_tables_and_plot_come_from_the_recorded_results(tmp_path):
     assert "1.02× (tie)" in (tmp_path / "ratios.svg").read_text(encoding="utf-8")
 
 
-def test_the_docs_show_what_was_recorded():
-    page = (ROOT / "docs" / "benchmarks.md").read_text(encoding="utf-8")
-    assert page == publishing.with_tables(page, ROOT / "bench" / "results"), "run python bench/tables.py"
+@pytest.mark.parametrize(
+    ("name", "fill"), [("benchmarks.md", publishing.with_tables), ("drop-in.md", publishing.with_gains)]
+)
+def test_the_docs_show_what_was_recorded(name, fill):
+    page = (ROOT / "docs" / name).read_text(encoding="utf-8")
+    assert page == fill(page, ROOT / "bench" / "results"), "run python bench/tables.py"

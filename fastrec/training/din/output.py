@@ -43,5 +43,5 @@ def _as_cells(table: pa.Table) -> pa.Table:
                 column, changed = pc.if_else(runs, pc.utf8_replace_slice(column, 0, 0, "'"), column), changed + count
         columns[position] = column
     if changed:
-        say(f"Put ' before {changed:,} cells that a spreadsheet would run as formulas. Parquet keeps them as they are")
+        say(f"Put ' before cells that a spreadsheet would run as formulas: {changed:,}. Parquet keeps them as they are")
     return pa.Table.from_arrays(columns[1:], names=columns[0].to_pylist())

@@ -26,11 +26,6 @@ def exp(x: Vector) -> Vector:
 
 
 @helper
-def sigmoid(x: Vector) -> Vector:
-    return 1.0 / (1.0 + exp(-x))
-
-
-@helper
 def tanh(x: Vector) -> Vector:
     half, rest = _split_exp(minimum(maximum(x + x, -20.0), 20.0))
     grown = half * rest + (half - 0.5)  # (exp(2x) - 1) / 2, with no cancellation near 0

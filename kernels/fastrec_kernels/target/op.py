@@ -18,7 +18,7 @@ from fastrec_kernels.target.weights import fold, name_gradients, unfold
 # The largest keys, first and second hidden layer that `mlp_score` takes.
 FUSED_SIZES = {"numba": (1024, 256, 256), "triton": (64, 128, 64)}
 FUSED_GPU_FLOAT32_SIZES = (32, 64, 32)  # larger weights would not fit in shared memory
-KEPT_FLOATS = 2**22  # of the last hidden layer, that the CPU's backward pass reads and need not compute again
+KEPT_FLOATS = 2**21  # of the last hidden layer, that the CPU's backward pass reads and need not compute again
 MAX_GPU_WIDTH = 4096  # of a hidden layer, which one block holds a row of
 
 

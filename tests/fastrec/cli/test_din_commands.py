@@ -72,7 +72,7 @@ def test_predict_keeps_the_rows_and_scores_unseen_ids(run, log, tmp_path):
     samples = write_csv(tmp_path / "samples.csv", [["who", "what", "when", "note"], *rows])
     result = succeed("predict", run, "--data", log, "--samples", samples, "--out", tmp_path / "out.csv")
     assert "2 of users not in the log, 1 of items new" in result.err
-    assert "2 cells" in result.err
+    assert "as formulas: 2." in result.err
     header, *written = read_csv(tmp_path / "out.csv")
     assert header == ["who", "what", "when", "note", "score"]
     assert [row[:4] for row in written] == rows[:3] + [[*row[:3], f"'{row[3]}"] for row in rows[3:]]

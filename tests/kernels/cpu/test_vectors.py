@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import jit
-from fastrec_kernels.cpu.maths import exp, sigmoid, tanh
+from fastrec_kernels.cpu.maths import exp, tanh
 from fastrec_kernels.cpu.matmul import matmul, padded
 from fastrec_kernels.cpu.panels import pack, pack_taps, product, sum_transposed
 from fastrec_kernels.cpu.vector import buffer, lane_numbers, largest, load, maximum, minimum, store, total, where
@@ -31,16 +31,16 @@ def assert_close(found, expected):
 def functions_of(x, out):
     for j in range(0, len(x), LANES):
         value = load(x, j)
-        for row, result in enumerate((exp(value), sigmoid(value), tanh(value), minimum(maximum(value, -1), 2))):
+        for row, result in enumerate((exp(value), tanh(value), minimum(maximum(value, -1), 2))):
             store(out, (row, j), result)
 
 
 def check_functions(x):
-    x, out = np.array(x, np.float32), np.empty((4, len(x)), np.float32)
+    x, out = np.array(x, np.float32), np.empty((3, len(x)), np.float32)
     functions_of(x, out)
     with np.errstate(over="ignore"):
         wide = x.astype(np.float64)
-        expected = np.array([np.exp(wide), 1 / (1 + np.exp(-wide)), np.tanh(wide), wide.clip(-1, 2)], np.float32)
+        expected = np.array([np.exp(wide), np.tanh(wide), wide.clip(-1, 2)], np.float32)
     np.testing.assert_allclose(out, expected, rtol=4e-7, atol=3e-38)
 
 
