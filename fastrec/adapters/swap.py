@@ -62,7 +62,7 @@ def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...], lea
     @functools.wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *kwargs.values()]
-        if _is_small(arguments, least[torch.is_grad_enabled()]):
+        if _is_small(arguments, least[1 if torch.is_grad_enabled() else 0]):
             return own(self, *args, **kwargs)
         if _has_kernels(arguments) and _is_as_probed(self, parts) and all(k in names for k in kwargs):
             try:

@@ -106,7 +106,8 @@ def is_automatic() -> bool:
 
 def is_recording() -> bool:
     """Whether a graph is being captured for use outside Python, where kernels cannot follow."""
-    return torch.jit.is_tracing() or torch.compiler.is_exporting()
+    # Under torch 2.11's torch.compile, `is_exporting()` is always true. The flag behind it is right.
+    return torch.jit.is_tracing() or torch.compiler._is_exporting_flag
 
 
 def fall_back(reason: str) -> str:

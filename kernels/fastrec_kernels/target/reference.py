@@ -33,7 +33,7 @@ def activate(z: Tensor, activation: Activation) -> Tensor:
         z, centred = u, u - u.mean(-1, keepdim=True)
         u = centred * (centred.square() + ROW_GATE_EPSILON).sum(-1, keepdim=True).rsqrt()
     gate = u.sigmoid()
-    return z * (gate if alpha is None else alpha + (1 - alpha) * gate)
+    return z * (gate if alpha is None else gate + alpha - alpha * gate)
 
 
 def moments(z: Tensor, pairs: Tensor) -> Moments:
