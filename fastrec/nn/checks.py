@@ -29,3 +29,8 @@ def check_positive(**sizes: int) -> None:
 def check_rate(rate: float) -> None:
     if not 0 <= rate <= 1:
         raise ValueError(f"dropout must lie between 0 and 1, got {rate}")
+
+
+def check_pool(pool: str | None) -> None:
+    if pool not in (None, "max"):
+        raise ValueError(f'pool must be None or "max", got {pool!r}')

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fastrec.nn import routes
-from fastrec.nn.checks import check_positive, check_rate
+from fastrec.nn.checks import check_pool, check_positive, check_rate
 from fastrec.nn.functional import attention_pooling, text_cnn, text_encoder
 from fastrec_kernels.rows import Rows
 
@@ -44,8 +44,7 @@ class TextCNN(nn.Module):
         super().__init__()
         windows = [windows] if isinstance(windows, int) else list(windows)
         check_positive(dim=dim, filters=filters, windows=min(windows, default=0))
-        if pool not in (None, "max"):
-            raise ValueError(f'pool must be None or "max", got {pool!r}')
+        check_pool(pool)
         self.convs = nn.ModuleList(nn.Conv1d(dim, filters, window, padding="same") for window in windows)
         self.pool = pool
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrec.nn.checks import check_positive, check_rate, check_shape
+from fastrec.nn.checks import check_pool, check_positive, check_rate, check_shape
 from fastrec_kernels.additive.op import additive_pool
 from fastrec_kernels.backends import Plan, plan
 from fastrec_kernels.conv.op import conv, conv_peaks, neighbours
@@ -49,8 +49,7 @@ def text_cnn(
 
     With `pool="max"`, the largest of each sequence: [..., ΣF].
     """
-    if pool not in (None, "max"):
-        raise ValueError(f'pool must be None or "max", got {pool!r}')
+    check_pool(pool)
     if len(weights) == 0 or len(weights) != len(biases):
         raise ValueError(f"give one bias for each weight, and at least one: got {len(biases)} for {len(weights)}")
     for i, (weight, bias) in enumerate(zip(weights, biases, strict=True)):

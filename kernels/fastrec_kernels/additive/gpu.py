@@ -236,12 +236,12 @@ def additive_pool_backward(
     )
     if d_rows is not None:
         shape = tile("additive_rows", x)
-        columns = cover(rows.dim, shape.columns)
+        grid, sides = shape.over(rows.size, rows.dim)
         launch(
             _additive_rows_backward,
-            (blocks(rows.size, shape.rows) * blocks(rows.dim, columns),),
+            grid,
             *(d_z, weight.to(x.dtype), sequence, weights, d_pooled, *d_rows[:2], rows.size, *sizes),
-            *(shape.rows, columns, cover(width, shape.depth), precision(x)),
+            *(*sides, cover(width, shape.depth), precision(x)),
             **shape.options,
         )
     d_bias, d_query = sums.sum(0)

@@ -8,14 +8,14 @@ from fastrec_kernels.conv import gpu_dropout, gpu_taps
 from fastrec_kernels.conv.dropout import Dropout, scale
 from fastrec_kernels.conv.gpu_sequences import max_over_time, neighbours
 from fastrec_kernels.gpu.launch import blocks, cover, launch, precision
-from fastrec_kernels.gpu.settings import Tile, tile
+from fastrec_kernels.gpu.settings import tile
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.gpu import sort_rows
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 
 __all__ = ["conv", "conv_backward", "max_over_time", "neighbours"]
 
-ROWS_PER_WORD = 3  # from here on the word table is the faster form
+ROWS_PER_WORD = 3  # from here on the word table is used; an estimate, not timed
 
 
 def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: Dropout, out: Rows) -> None:
@@ -31,7 +31,7 @@ def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: 
     x = _gather(rows._replace(index=None), None, 1, dtype, gpu_dropout.NONE)
     _tap_matmul(x, None, 0, 1, taps.flatten(0, 1)[None], None, Rows(words, None, rows.offsets), gpu_dropout.NONE)
     shape = tile("tap_sum", out.values)
-    grid, sides = _tiling(shape, rows.size, filters)
+    grid, sides = shape.over(rows.size, filters)
     arguments = words, rows.index, neighbours, bias, out.values, rows.size, *after
     launch(gpu_taps.tap_sum, grid, *arguments, filters, window, neighbours.shape[1], first, *sides, **shape.options)
 
@@ -83,17 +83,12 @@ def _padded(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return pad(weight.to(dtype), (0, -weight.shape[-1] % 16)).contiguous()
 
 
-def _tiling(shape: Tile, size: int, width: int) -> tuple[tuple[int], tuple[int, int]]:
-    columns = cover(width, shape.columns)
-    return (blocks(size, shape.rows) * blocks(width, columns),), (shape.rows, columns)
-
-
 def _gather(rows: Rows, neighbours: Tensor | None, window: int, dtype: torch.dtype, dropout: tuple) -> Tensor:
     """[N, window * padded E]: each row's taps, side by side."""
     width = blocks(rows.dim, 16) * 16
     out = rows.values.new_empty(rows.size, window * width, dtype=dtype)
     shape = tile("copy", out)
-    grid, sides = _tiling(shape, rows.size, width)
+    grid, sides = shape.over(rows.size, width)
     reading = (1, 0) if neighbours is None else (neighbours.shape[1], _first_column(neighbours, window))
     arguments = *rows[:2], neighbours, out, rows.size, *dropout
     launch(gpu_taps.gather_taps, grid, *arguments, rows.dim, width, window, *reading, *sides, **shape.options)
@@ -111,7 +106,7 @@ def _tap_matmul(
     dropout: tuple,
 ) -> None:
     shape, (window, width, depth) = tile("tap_matmul", x), taps.shape
-    grid, sides = _tiling(shape, x.shape[0], width)
+    grid, sides = shape.over(x.shape[0], width)
     launch(
         gpu_taps.tap_matmul,
         grid,
@@ -126,7 +121,7 @@ def _relu_backward(out: Rows, d_out: Tensor, factor: float) -> tuple[Tensor, Ten
     shape, width = tile("copy", d_out), blocks(out.dim, 16) * 16
     d_z = d_out.new_empty(out.size, width)
     sums = d_out.new_empty(blocks(out.size, shape.rows), out.dim, dtype=torch.float32)
-    grid, sides = _tiling(shape, out.size, width)
+    grid, sides = shape.over(out.size, width)
     arguments = *out[:2], d_out, d_z, sums, out.size, factor
     launch(gpu_taps.relu_backward, grid, *arguments, out.dim, width, *sides, **shape.options)
     return d_z, sums.sum(0)
@@ -137,7 +132,7 @@ def _tap_sum_backward(rows: Rows, neighbours: Tensor, first: int, window: int, d
     assert rows.index is not None
     shape, count, width = tile("scatter", d_z), rows.values.shape[0], d_z.shape[1]
     d_words, used = d_z.new_zeros(count, window * width, dtype=torch.float32), neighbours.new_full((count, 1), -1)
-    grid, sides = _tiling(shape, rows.size, width)
+    grid, sides = shape.over(rows.size, width)
     launch(
         gpu_taps.tap_sum_backward,
         grid,

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from fastrec_kernels.gpu.launch import card
+from fastrec_kernels.gpu.launch import blocks, card, cover
 
 
 class Tile(NamedTuple):
@@ -18,6 +18,11 @@ class Tile(NamedTuple):
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": self.warps, "num_stages": self.stages}
+
+    def over(self, size: int, width: int) -> tuple[tuple[int], tuple[int, int]]:
+        """The grid, and the rows and columns of a tile, by which `tiles.own_tile` covers [size, width]."""
+        columns = cover(width, self.columns)
+        return (blocks(size, self.rows) * blocks(width, columns),), (self.rows, columns)
 
 
 # Columns: 16-bit on Hopper; 16-bit elsewhere; float32. The last two fit 64 KB of shared memory.

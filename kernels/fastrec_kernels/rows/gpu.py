@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrec_kernels.gpu.launch import blocks, cover, launch, precision
+from fastrec_kernels.gpu.launch import blocks, launch, precision
 from fastrec_kernels.gpu.settings import tile
 from fastrec_kernels.gpu.tiles import add_tile, load_tile, own_tile
 from fastrec_kernels.rows.reference import pack
@@ -77,7 +77,6 @@ def scatter_sum(d: Tensor, index: Tensor, count: int) -> Tensor:
     if torch.are_deterministic_algorithms_enabled():
         return out.index_add_(0, index, d.float())
     (size, dim), shape = d.shape, tile("scatter", d)
-    columns = cover(dim, shape.columns)
-    grid = (blocks(size, shape.rows) * blocks(dim, columns),)
-    launch(_scatter_sum, grid, d, *sort_rows(index), out, size, dim, shape.rows, columns, precision(d), **shape.options)
+    grid, sides = shape.over(size, dim)
+    launch(_scatter_sum, grid, d, *sort_rows(index), out, size, dim, *sides, precision(d), **shape.options)
     return out
