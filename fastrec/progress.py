@@ -16,6 +16,11 @@ def is_first_rank() -> bool:
 console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
 
 
+def counted(number: int, singular: str, plural: str | None = None) -> str:
+    """A number with its noun, as in "1 event" and "2,000 events"."""
+    return f"{number:,} {singular if number == 1 else plural or singular + 's'}"
+
+
 def say(message: str) -> None:
     if is_first_rank():
         console.print(message)
