@@ -49,9 +49,10 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
         yield draft
 
 
-def remove_abandoned_drafts(folder: Path, target: str = "*") -> None:
-    """Delete what killed processes were writing for the names that match `target`. A live writer's draft stays."""
-    for workplace in folder.glob(f".{target}.????????{DRAFT_SUFFIX}"):
+def remove_abandoned_drafts(path: Path) -> None:
+    """Delete what killed processes were writing for `path`, or for anything in it. A live writer's draft stays."""
+    path, ending = path.resolve(), f".????????{DRAFT_SUFFIX}"
+    for workplace in (*path.parent.glob(f".{glob.escape(path.name)}{ending}"), *path.glob(f".*{ending}")):
         with _locked(workplace) as abandoned:
             if abandoned:
                 shutil.rmtree(workplace, ignore_errors=True)
@@ -61,7 +62,7 @@ def remove_abandoned_drafts(folder: Path, target: str = "*") -> None:
 def _draft_of(path: PathLike) -> Iterator[Path]:
     target = Path(path).resolve()
     target.parent.mkdir(parents=True, exist_ok=True)
-    remove_abandoned_drafts(target.parent, glob.escape(target.name))
+    remove_abandoned_drafts(target)
     # Beside the target, because a rename is atomic only within one file system. A folder also catches the
     # temporary files of whichever library does the writing.
     with TemporaryDirectory(DRAFT_SUFFIX, f".{target.name}.", target.parent) as workplace, _locked(Path(workplace)):

@@ -139,11 +139,14 @@ def test_a_kill_leaves_a_whole_log_and_the_next_save_clears_up(log, store, tmp_p
     assert {len(EventLog.open(copy)) for copy in tmp_path.glob("killed-*")} == {len(log), len(small)}
     assert {len(EventLog.open(new)) for new in tmp_path.glob("new-*")} == {len(small)}
 
-    inside, beside = next(tmp_path.glob("killed-0/.arrays-*")), next(tmp_path.glob(".new-*"))
-    for folder in (inside.parent, tmp_path / beside.name.split(".")[1]):
+    inside = {draft.parent for draft in tmp_path.glob("killed-*/.*.partial")}
+    beside = {tmp_path / draft.name.split(".")[1] for draft in tmp_path.glob(".new-*.partial")}
+    assert inside
+    assert {folder.exists() for folder in beside} == {False, True}  # killed before the draft took its place, and after
+    for folder in inside | beside:
         small.save(folder)
         assert len(list(folder.iterdir())) == 2
-    assert not beside.exists()
+    assert not list(tmp_path.rglob("*.partial"))
 
 
 def test_prepare_writes_a_folder_that_stands_for_the_log(tmp_path):
