@@ -64,4 +64,4 @@ def _with_copies(moments: Moments, z: Tensor, copies: Tensor) -> Moments:
     variance = (
         torch.add(shares @ deviation.square(), moments.variance, alpha=int(moments.pairs) / pairs) - shift.square()
     )
-    return Moments(moments.mean + shift, variance, moments.pairs.new_tensor(pairs))
+    return Moments(moments.mean + shift, variance, pairs)

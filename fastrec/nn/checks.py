@@ -1,5 +1,6 @@
 """Checks on shapes and sizes."""
 
+import torch
 from torch import Tensor
 
 from fastrec_kernels.backends import is_recording
@@ -11,8 +12,11 @@ def check_shape(name: str, tensor: Tensor, *shape: int | str) -> None:
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if is_recording():  # comparing sizes would fix them in the graph
         return
-    fits = tensor.dim() == len(shape)
-    for size, want in zip(tensor.shape, shape, strict=False):
+    found = tensor.shape
+    if not torch.compiler.is_compiling() and found == shape:
+        return
+    fits = len(found) == len(shape)
+    for size, want in zip(found, shape, strict=False):
         fits = fits and (isinstance(want, str) or size == want)
     if not fits:
         raise ValueError(f"{name} must have shape [{', '.join(map(str, shape))}], got {list(tensor.shape)}")

@@ -35,10 +35,13 @@ def normalised_gate(kind: str, alpha: Tensor, norm: Any) -> Activation | Callabl
     """A gate with the scale and shift of an `nn.BatchNorm1d`, which tracks batch statistics as it would alone."""
 
     def gate(mean: Tensor, variance: Tensor) -> Activation:
-        dtype = torch.promote_types(variance.dtype, torch.float32)
-        scale = (variance.to(dtype) + norm.eps).rsqrt()
-        scale = scale if norm.weight is None else scale * norm.weight
-        return Activation(kind, alpha, scale, -mean * scale if norm.bias is None else norm.bias - mean * scale)
+        scale, weight, bias = (
+            (variance.float() if variance.dtype.itemsize < 4 else variance) + norm.eps,
+            norm.weight,
+            norm.bias,
+        )
+        scale = scale.rsqrt() if weight is None else scale.rsqrt() * weight
+        return Activation(kind, alpha, scale, -mean * scale if bias is None else bias - mean * scale)
 
     def from_batch(moments: Moments) -> Activation:
         if norm.training and norm.track_running_stats:
@@ -49,10 +52,19 @@ def normalised_gate(kind: str, alpha: Tensor, norm: Any) -> Activation | Callabl
 
 
 def _track(norm: Any, moments: Moments) -> None:
+    """Fewer than two pairs have no variance to learn from."""
     mean, variance, pairs = moments.mean.detach(), moments.variance.detach(), moments.pairs
-    usable = pairs > 1  # fewer have no variance to learn from
-    norm.num_batches_tracked.add_(usable)
-    count, usable = pairs.to(mean.dtype), usable.to(mean.dtype)
-    step = usable / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else usable * norm.momentum
-    norm.running_mean.add_(step * (mean - norm.running_mean))
-    norm.running_var.add_(step * (variance * count / (count - 1).clamp(min=1) - norm.running_var))
+    dtype, steps = norm.running_mean.dtype, norm.num_batches_tracked
+    if isinstance(pairs, Tensor):  # a graph cannot branch on it
+        usable = pairs > 1
+        unbiased: Any = pairs.to(mean.dtype) / (pairs - 1).clamp(min=1)
+        steps.add_(usable)
+        share: Any = usable.to(dtype)
+    elif pairs > 1:
+        steps.add_(1)
+        share, unbiased = 1.0, pairs / (pairs - 1)
+    else:
+        return
+    share = share / steps.clamp(min=1).to(dtype) if norm.momentum is None else share * norm.momentum
+    norm.running_mean.lerp_(mean.to(dtype), share)
+    norm.running_var.lerp_((variance * unbiased).to(dtype), share)

@@ -35,9 +35,13 @@ class Plan(NamedTuple):
     dtype: torch.dtype  # of the rows that kernels read and write
     result: torch.dtype  # of what the caller gets back
 
-    def hand_over(self, pooled: Tensor) -> Tensor:
-        """A result that the caller may change in place, though the backward pass reads the original."""
-        return pooled.to(self.result, copy=pooled.requires_grad and self.backend != "reference")
+    def hand_over(self, pooled: Tensor, *shape: int) -> Tensor:
+        """A result of this shape that the caller may change in place, though the backward pass reads the original."""
+        if pooled.dtype != self.result:
+            pooled = pooled.to(self.result)
+        elif pooled.requires_grad and self.backend != "reference":
+            return pooled.clone() if pooled.dim() == len(shape) == 2 else torch.view_copy(pooled, shape)
+        return pooled.reshape(*shape)
 
 
 @contextmanager
@@ -55,16 +59,17 @@ def plan(values: Tensor, **others: Tensor | None) -> Plan:
     """Check that `others` go with `values`, then choose the backend and the precision."""
     if not values.is_floating_point():
         raise TypeError(f"the input must be a floating-point tensor, got {values.dtype}")
-    device = values.device
-    autocast = device.type != "meta" and torch.is_autocast_enabled(device.type) and values.dtype != torch.float64
+    device, dtype = values.device, values.dtype
+    kind = "cpu" if values.is_cpu else device.type
+    autocast = kind != "meta" and torch.is_autocast_enabled(kind) and dtype != torch.float64
     for name, other in others.items():
         if other is None:
             continue
         check_device(name, other, device)
-        if other.dtype != values.dtype and not (autocast and other.dtype in KERNEL_DTYPES):
-            raise TypeError(f"{name} is {other.dtype} but the input is {values.dtype}: cast one, or use autocast")
-    result = torch.get_autocast_dtype(device.type) if autocast else values.dtype
-    name = choose(device, values.dtype)
+        if other.dtype != dtype and not (autocast and other.dtype in KERNEL_DTYPES):
+            raise TypeError(f"{name} is {other.dtype} but the input is {dtype}: cast one, or use autocast")
+    result = torch.get_autocast_dtype(kind) if autocast else dtype
+    name = choose(device, dtype)
     return Plan(name, torch.float32 if name == "numba" else result, result)
 
 
@@ -80,6 +85,8 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
         return fall_back(f"the kernels do not take {dtype}")
     if not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active():
         return fall_back("a torch.func transform is active")
+    if name == "auto" and device.type == "cpu":
+        return "numba"
     if name == "numba" and device.type != "cpu":
         raise ValueError(f"the numba backend needs tensors on the CPU, got {device}")
     if name == "triton" and not _HAS_TRITON:
@@ -88,8 +95,6 @@ def choose(device: torch.device, dtype: torch.dtype) -> str:
         raise ValueError("the triton backend needs tensors on a GPU, or TRITON_INTERPRET=1 set before Python starts")
     if name != "auto":
         return name
-    if device.type == "cpu":
-        return "numba"
     if device.type != "cuda":
         return fall_back(f"there are no kernels for {device.type} devices")
     if not torch.version.hip and torch.cuda.get_device_capability(device)[0] < 8:
@@ -107,7 +112,7 @@ def is_automatic() -> bool:
 def is_recording() -> bool:
     """Whether a graph is being captured for use outside Python, where kernels cannot follow."""
     # Under torch 2.11's torch.compile, `is_exporting()` is always true. The flag behind it is right.
-    return torch.jit.is_tracing() or torch.compiler._is_exporting_flag
+    return torch._C._get_tracing_state() is not None or torch.compiler._is_exporting_flag
 
 
 def fall_back(reason: str) -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
+from itertools import islice
 from types import ModuleType
 from typing import Any
 
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 Gradients = dict[str, Tensor]
+_HALVES = torch.float16, torch.bfloat16
 _SCHEMA_TYPES = {
     Tensor: "Tensor",
     Tensor | None: "Tensor?",
@@ -36,32 +38,36 @@ class Operation:
     """A differentiable operation, registered as `torch.ops.fastrec.<name>`.
 
     inputs: a NamedTuple class whose first field is a tensor and which has a field `backend`.
-    forward(inputs): the outputs. Its tensors arrive contiguous, and for Numba in float32.
+    forward(inputs): the outputs. It runs with autograd and autocast off, on contiguous tensors, for Numba in float32.
     allocate(inputs): uninitialised tensors like the outputs.
     backward(inputs, outputs, gradients, wanted): the gradients, by input name, of at least the `wanted` inputs.
         The last `private` outputs exist for it alone, and have no gradient. Other gradients are None where unused.
+    share(inputs): optional. Tensors in which forward may leave work for backward, which both then get as further
+        arguments. Only an eager call has them, so their sizes may depend on the data.
     """
 
     def __init__(
         self,
         name: str,
         inputs: Any,
-        forward: Callable[[Any], tuple[Tensor, ...]],
+        forward: Callable[..., tuple[Tensor, ...]],
         allocate: Callable[[Any], tuple[Tensor, ...]],
-        backward: Callable[[Any, Sequence[Tensor], Sequence[Any], Sequence[str]], Gradients],
+        backward: Callable[..., Gradients],
         *,
         outputs: int,
         private: int = 0,
+        share: Callable[[Any], tuple[Tensor, ...]] | None = None,
     ) -> None:
         self._name, self._inputs, self._forward, self._backward = name, inputs, forward, backward
-        self._public = outputs - private
+        self._outputs, self._public, self._share = outputs, outputs - private, share
         types = [_SCHEMA_TYPES[kind] for kind in inputs.__annotations__.values()]
         self._tensor_slots = [slot for slot, kind in enumerate(types) if kind.startswith("Tensor")]
         self._backend_slot = inputs._fields.index("backend")
         arguments = ", ".join(f"{kind} {field}" for kind, field in zip(types, inputs._fields, strict=True))
 
         def run(*args: Any) -> Any:
-            result = self._run_forward(args)
+            with torch.no_grad():
+                result = _isolated(self._forward, self._prepare(args))
             return result if outputs > 1 else result[0]
 
         def fake(*args: Any) -> Any:
@@ -83,48 +89,53 @@ class Operation:
             lambda outputs, gradients, slots, *args: [args[slot].new_empty(args[slot].shape) for slot in slots]
         )
 
-        def direct(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
-            result = self._run_forward(args)
-            self._remember(ctx, args, result)
-            return result
-
-        methods = {"forward": staticmethod(direct), "backward": staticmethod(self._differentiate)}
+        methods = {"forward": staticmethod(self._run_directly), "backward": staticmethod(self._differentiate)}
         self._function: Any = type(name, (torch.autograd.Function,), methods)
 
     def __call__(self, *args: Any) -> tuple[Tensor, ...]:
         if must_dispatch():
             result = self.registered(*args)
             return result if isinstance(result, tuple) else (result,)
-        return self._function.apply(*args) if torch.is_grad_enabled() else self._run_forward(args)
+        return self._function.apply(*args) if torch.is_grad_enabled() else _isolated(self._forward, self._prepare(args))
 
     def _prepare(self, args: Sequence[Any]) -> Any:
         args, widen = list(args), args[self._backend_slot] == "numba"
         for slot in self._tensor_slots:
-            args[slot] = _plain(args[slot], widen)
+            if (tensor := args[slot]) is not None:
+                args[slot] = (tensor.float() if widen and tensor.dtype in _HALVES else tensor).contiguous()
         return self._inputs._make(args)
 
-    def _run_forward(self, args: Sequence[Any]) -> tuple[Tensor, ...]:
-        return _isolated(args[0], self._forward, self._prepare(args))
+    def _run_directly(self, ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+        inputs = self._prepare(args)
+        shared = self._share(inputs) if self._share and any(ctx.needs_input_grad) else ()
+        result = _isolated(self._forward, inputs, *shared)
+        self._remember(ctx, args, result, shared)
+        return result
 
     def _run_backward(
-        self, outputs: Sequence[Tensor], gradients: Sequence[Tensor | None], slots: Sequence[int], *args: Any
+        self, outputs: Sequence[Tensor], gradients: Sequence[Any], slots: Sequence[int], args: Any, *shared: Tensor
     ) -> list[Tensor]:
-        wanted = [self._inputs._fields[slot] for slot in slots]
-        outputs, gradients = ([_plain(tensor, False) for tensor in group] for group in (outputs, gradients))
-        found = _isolated(args[0], self._backward, self._prepare(args), outputs, gradients, wanted)
-        return [_like(args[slot], found[name]) for name, slot in zip(wanted, slots, strict=True)]
+        fields = self._inputs._fields
+        wanted, outputs = [fields[slot] for slot in slots], [each.contiguous() for each in outputs]
+        gradients = [None if each is None else each.contiguous() for each in gradients]
+        found = _isolated(self._backward, self._prepare(args), outputs, gradients, wanted, *shared)
+        return [_like(args[slot], found[fields[slot]]) for slot in slots]
 
-    def _run_backward_apart(self, *args: Any) -> list[Tensor]:
+    def _run_backward_apart(self, outputs: Any, gradients: Any, slots: Any, *args: Any) -> list[Tensor]:
         """Slices of one buffer would alias each other, which a registered operation's results must not."""
-        results = self._run_backward(*args)
+        with torch.no_grad():
+            results = self._run_backward(outputs, gradients, slots, args)
         return [each if each.untyped_storage().nbytes() == each.nbytes else each.clone() for each in results]
 
-    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        outputs = output if isinstance(output, tuple) else (output,)
+    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any, shared: Sequence[Tensor] = ()) -> None:
+        outputs, options, tensors = output if isinstance(output, tuple) else (output,), list(inputs), []
+        for slot in self._tensor_slots:
+            tensors.append(options[slot])
+            options[slot] = None
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*outputs[self._public :])
-        ctx.save_for_backward(*(inputs[slot] for slot in self._tensor_slots), *outputs)
-        ctx.options = [None if isinstance(value, Tensor) else value for value in inputs]
+        ctx.save_for_backward(*tensors, *outputs, *shared)
+        ctx.options = options
 
     def _differentiate(self, ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
@@ -132,41 +143,38 @@ class Operation:
                 f"fastrec's {self._name} kernel has no second derivative (create_graph=True): "
                 'run the forward pass under `with fastrec.backend("reference"):`'
             )
-        args, saved, gradients = list(ctx.options), ctx.saved_tensors, gradients[: self._public]
+        args, saved, gradients = list(ctx.options), iter(ctx.saved_tensors), gradients[: self._public]
         results: list[Tensor | None] = [None] * len(args)
-        if all(gradient is None for gradient in gradients):
+        if gradients[0] is None and all(gradient is None for gradient in gradients):
             return tuple(results)
-        for slot, tensor in zip(self._tensor_slots, saved, strict=False):
-            args[slot] = tensor
-        slots = [slot for slot, needed in enumerate(ctx.needs_input_grad) if needed]
-        run = self._registered_backward if must_dispatch() else self._run_backward
-        found = run(list(saved[len(self._tensor_slots) :]), list(gradients), slots, *args)
+        for slot in self._tensor_slots:
+            args[slot] = next(saved)
+        outputs, needed = list(islice(saved, self._outputs)), ctx.needs_input_grad
+        slots = [slot for slot in self._tensor_slots if needed[slot]]
+        if must_dispatch():
+            found = self._registered_backward(outputs, list(gradients), slots, *args)
+        else:
+            found = self._run_backward(outputs, gradients, slots, args, *saved)
         for slot, gradient in zip(slots, found, strict=True):
             results[slot] = gradient
         return tuple(results)
-
-
-def _plain(tensor: Any, widen: bool) -> Any:
-    if tensor is None:
-        return None
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if widen and tensor.dtype != torch.float32 and tensor.is_floating_point():
-        tensor = tensor.float()
-    return tensor.contiguous()
 
 
 def _like(tensor: Tensor, gradient: Tensor) -> Tensor:
     """With the dtype of `tensor` and the plainest strides, on axes of size 1 too: DDP compares those."""
     if gradient.dtype != tensor.dtype:
         gradient = gradient.to(tensor.dtype, memory_format=torch.contiguous_format)
-    return gradient.contiguous().view(-1).view(tensor.shape) if 1 in tensor.shape else gradient.contiguous()
+    gradient = gradient.contiguous()
+    return gradient if gradient.stride() == tensor.stride() else gradient.view(-1).view(tensor.shape)
 
 
-def _isolated(tensor: Tensor, function: Callable[..., Any], *args: Any) -> Any:
+def _isolated(function: Callable[..., Any], inputs: Any, *args: Any) -> Any:
     """Call `function` with autocast off: the precision was settled before the operation began."""
-    device = "cuda" if tensor.is_cuda else "cpu"
+    device = "cuda" if inputs[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
-        return function(*args)
-    with torch.autocast(device, enabled=False):
-        return function(*args)
+        return function(inputs, *args)
+    torch.set_autocast_enabled(device, False)  # a tenth of the cost of `torch.autocast`
+    try:
+        return function(inputs, *args)
+    finally:
+        torch.set_autocast_enabled(device, True)

@@ -1,7 +1,9 @@
 """Target attention, whole and in its two halves."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastrec.nn.checks import check_positive, check_shape
@@ -33,7 +35,7 @@ def target_attention(
     how, rows, layout, queries, mlp = _prepare(query, keys, mlp, mask, offsets)
     added = _per_key("bias", bias, layout, queries.shape[1], query)
     pooled, lse, scores = op.attend(rows, queries, mlp, added, None, 1, softmax, how.backend)
-    pooled = how.hand_over(pooled).reshape(query.shape)
+    pooled = how.hand_over(pooled, *query.shape)
     if not need_weights:
         return pooled
     weights = softmax_weights(rows.offsets, scores, lse, None)[:, :, 0] if softmax else scores
@@ -95,7 +97,7 @@ def weighted_pooling(
     check_positive(dim=rows.dim)
     packed = _per_key("scores", scores, layout, "C", values)
     pooled = segment_pool(rows, packed, None, 1, softmax, how.backend)[0]
-    return how.hand_over(pooled).reshape(*layout.batch, *scores.shape[len(layout.shape) :], rows.dim)
+    return how.hand_over(pooled, *layout.batch, *scores.shape[len(layout.shape) :], rows.dim)
 
 
 def _prepare(
@@ -105,39 +107,45 @@ def _prepare(
     how = plan(values, query=query, weight=mlp.weight, bias=mlp.bias)
     check_shape("the first weight", mlp.weight, "hidden", "4D")
     dim = mlp.weight.shape[1] // 4
-    mlp = _checked_mlp(mlp, dim, values)
+    mlp = _checked_mlp(mlp, dim, values.device)
     if offsets is None and not isinstance(keys, Rows):
         check_shape("keys", keys, "B", "L", dim)
     rows, layout = as_rows(keys, mask, offsets, dim, how)
     check_shape("query", query, rows.batch, *(["C"] if query.dim() > 2 else []), dim)
-    queries = query if query.dim() == 3 else query[:, None]
+    queries = query if query.dim() == 3 else query.unsqueeze(1)
     return how, rows, layout, queries.to(how.dtype) if how.backend == "reference" else queries, mlp
 
 
-def _checked_mlp(mlp: Mlp, dim: int, values: Tensor) -> Mlp:
-    width, layers = mlp.weight.shape[0], []
+def _checked_mlp(mlp: Mlp, dim: int, device: torch.device) -> Mlp:
+    width, layers = mlp.weight.shape[0], list(mlp.layers)
     check_positive(dim=dim, hidden=width)
     check_shape("the first weight", mlp.weight, width, 4 * dim)
     check_shape("the first bias", mlp.bias, width)
-    for activation, weight, bias in mlp.layers:
+    for depth, (activation, weight, bias) in enumerate(mlp.layers):
+        if isinstance(activation, Activation):
+            _check_activation(activation, width, device)
+        else:
+            layers[depth] = Layer(_checking(activation, width, device), weight, bias)
         check_shape("a layer's weight", weight, "out", width)
-        check_shape("a layer's bias", bias, weight.shape[0])
-        check_device("a layer's weight", weight, values.device)
-        check_device("a layer's bias", bias, values.device)
-        layers.append(Layer(_checked_activation(activation, width, values), weight, bias))
         width = weight.shape[0]
+        check_shape("a layer's bias", bias, width)
+        check_device("a layer's weight", weight, device)
+        check_device("a layer's bias", bias, device)
         check_positive(hidden=width)
     check_shape("the last bias", mlp.layers[-1].bias if layers else mlp.bias, 1)
     return Mlp(mlp.weight, mlp.bias, tuple(layers))
 
 
-def _checked_activation(activation: Any, width: int, values: Tensor) -> Any:
-    if not isinstance(activation, Activation):
+def _checking(from_batch: Callable[[Moments], Activation], width: int, device: torch.device) -> Any:
+    def settle(moments: Moments) -> Activation:
+        activation = from_batch(moments)
+        _check_activation(activation, width, device)
+        return activation
 
-        def settle(moments: Moments) -> Activation:
-            return _checked_activation(activation(moments), width, values)
+    return settle
 
-        return settle
+
+def _check_activation(activation: Activation, width: int, device: torch.device) -> None:
     kind, alpha, scale, shift = activation
     if kind not in KINDS:
         raise ValueError(f"unknown activation kind {kind!r}: choose one of {', '.join(KINDS)}")
@@ -146,10 +154,9 @@ def _checked_activation(activation: Any, width: int, values: Tensor) -> Any:
             continue
         if kind == "sigmoid" or (kind == "leaky" and name != "alpha"):
             raise ValueError(f"a {kind} activation has no {name}")
-        check_device(name, parameter, values.device)
+        check_device(name, parameter, device)
         if name != "alpha" or parameter.dim() != 1 or int(parameter.shape[0]) != 1:
             check_shape(name, parameter, width)
-    return activation
 
 
 def _per_key(name: str, tensor: Tensor | None, layout: Layout, candidates: int | str, like: Tensor) -> Any:
@@ -166,4 +173,4 @@ def _per_key(name: str, tensor: Tensor | None, layout: Layout, candidates: int |
 
 def _per_query(result: Tensor, query: Tensor, how: Plan) -> Tensor:
     """Drop the candidates' axis where the query has none."""
-    return how.hand_over(result if query.dim() == 3 else result.squeeze(1))
+    return how.hand_over(result, *result.shape[: query.dim() - 1], *result.shape[2:])

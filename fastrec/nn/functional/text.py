@@ -63,7 +63,7 @@ def text_cnn(
             out = conv_peaks(rows, table, weight, bias, how).reshape(*layout.batch, weight.shape[0])
         else:
             out = conv(rows, table, weight, bias, how, spread=layout)
-        parts.append(out.to(how.result))
+        parts.append(out if out.dtype == how.result else out.to(how.result))
     return parts[0] if len(parts) == 1 else torch.cat(parts, -1)
 
 
@@ -129,7 +129,7 @@ def _pool(
     need_weights: bool,
 ) -> Any:
     pooled, lse, scores = additive_pool(rows, weight, bias, query, keep, how.backend)
-    pooled = how.hand_over(pooled).reshape(*layout.batch, rows.dim)
+    pooled = how.hand_over(pooled, *layout.batch, rows.dim)
     if not need_weights:
         return pooled
     weights = softmax_weights(rows.offsets, scores[:, None], lse[:, None, None], None)
