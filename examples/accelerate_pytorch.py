@@ -46,14 +46,14 @@ clicked = candidate % 2 == taste
 *batches, held_out = torch.arange(SAMPLES).split(128)
 
 model = Recommender()
-optimiser = torch.optim.Adam(model.parameters(), 0.02)
+optimizer = torch.optim.Adam(model.parameters(), 0.02)
 print(fastrec.accelerate(model))
 
 for batch in batches:
     logits = model(history[batch], candidate[batch])
-    optimiser.zero_grad()
+    optimizer.zero_grad()
     nn.functional.binary_cross_entropy_with_logits(logits, clicked[batch].float()).backward()
-    optimiser.step()
+    optimizer.step()
 
 with torch.no_grad():
     correct = (model.eval()(history[held_out], candidate[held_out]) > 0) == clicked[held_out]

@@ -1,4 +1,4 @@
-"""Stand-ins for the layers that `accelerate` knows, and the comparison of an accelerated layer with its stock twin."""
+"""The comparison of an accelerated layer with its stock twin."""
 
 import copy
 
@@ -6,8 +6,13 @@ import pytest
 import torch
 from torch import nn
 
-from fastrec import accelerate
-from fastrec.benchmarks.peers import LIBRARIES, is_installed
+from fastrec.benchmarks.peers import LIBRARIES, accelerated, is_installed
+from fastrec.benchmarks.peers.news import (  # noqa: F401
+    LegommendersAttention,
+    NewsRecLibAttention,
+    NewsRecLibEncoder,
+    YflylAttention,
+)
 
 
 def peer(library, *values):
@@ -16,61 +21,8 @@ def peer(library, *values):
     return pytest.param(library, *values, marks=absent, id="-".join([library, *map(str, values)]))
 
 
-class NewsRecLibAttention(nn.Module):
-    def __init__(self, dim, hidden):
-        super().__init__()
-        self.linear = nn.Linear(dim, hidden)
-        self.query = nn.Parameter(torch.randn(hidden))
-
-    def scores(self, x):
-        return self.linear(x).tanh() @ self.query
-
-    def forward(self, vectors):
-        return torch.einsum("bl,bld->bd", self.scores(vectors).softmax(1), vectors)
-
-
-class NewsRecLibEncoder(nn.Module):
-    def __init__(self, words, filters, hidden, dropout, window=3):
-        super().__init__()
-        self.embedding_layer = words
-        self.cnn = nn.Conv2d(1, filters, (window, words.embedding_dim), padding=((window - 1) // 2, 0))
-        self.additive_attention = NewsRecLibAttention(filters, hidden)
-        self.dropout = nn.Dropout(dropout)
-
-    def forward(self, text):
-        features = self.cnn(self.dropout(self.embedding_layer(text))[:, None])[..., 0].relu()
-        return self.additive_attention(self.dropout(features).mT)
-
-
-def pool_with_epsilon(x, scores, mask, epsilon):
-    mass = scores.exp() if mask is None else scores.exp() * mask[:, :, None]
-    return (mass * x).sum(1) / (mass.sum(1) + epsilon)
-
-
-class LegommendersAttention(nn.Module):
-    def __init__(self, dim, hidden):
-        super().__init__()
-        self.embed_dim, self.hidden_size = dim, hidden
-        self.encoder = nn.Sequential(nn.Linear(dim, hidden), nn.Tanh(), nn.Linear(hidden, 1, bias=False))
-
-    def forward(self, inputs, attention_mask=None):
-        return pool_with_epsilon(inputs, self.encoder(inputs), attention_mask, torch.finfo(torch.float32).eps)
-
-
-class YflylAttention(nn.Module):
-    def __init__(self, dim, hidden):
-        super().__init__()
-        self.att_fc1, self.att_fc2 = nn.Linear(dim, hidden), nn.Linear(hidden, 1)
-
-    def forward(self, x, attn_mask=None):
-        return pool_with_epsilon(x, self.att_fc2(self.att_fc1(x).tanh()), attn_mask, 1e-8)
-
-
 def accelerated_twin(stock):
-    twin = copy.deepcopy(stock)
-    report = accelerate(twin)
-    assert report.swapped and not report.kept, report
-    return twin
+    return accelerated(copy.deepcopy(stock))
 
 
 def ran_kernels(output):

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fastrec.adapters import accelerate
 from fastrec.benchmarks.case import Case, Contender, Outputs, Setup, Workload
 from fastrec.benchmarks.contenders import evaluating, layer_contenders
 from fastrec.benchmarks.inputs import REAL_FILL, REAL_SKEW, draw_mask, draw_tokens
-from fastrec.benchmarks.peers import LIBRARIES, is_installed
+from fastrec.benchmarks.peers import LIBRARIES, accelerated, is_installed
 from fastrec.benchmarks.peers.din import attention_inputs, attention_layer, click_batch, din
 from fastrec.benchmarks.peers.naml import Naml
 from fastrec.benchmarks.results import FASTREC, REFERENCE, STANDARD, Target
@@ -21,13 +20,6 @@ CATEGORIES = 300
 WARM_UPS = 4  # the baselines' first calls are several times slower, while the heap grows
 # Length, fill and skew: MIND's titles and abstracts, cut where yusanshi's NAML cuts them.
 TEXTS = {"title": (20, 0.58, 0.3), "abstract": (50, 0.64, 0.8)}
-
-
-def _accelerated(model: nn.Module) -> nn.Module:
-    report = accelerate(model)
-    if report.kept or not report.swapped:
-        raise RuntimeError(str(report))
-    return model
 
 
 def _enlarge_weights(model: nn.Module) -> None:
@@ -49,7 +41,7 @@ def peer_layer(setup: Setup, *, library: str, training: bool, dim: int, **length
     _enlarge_weights(stock)
     inputs = attention_inputs(library, setup.randn(len(mask), dim), setup.randn(*mask.shape, dim), mask)
     shape = (len(mask), 1, dim) if library in ("deepctr", "recbole") else (len(mask), dim)
-    layer = _accelerated(copy.deepcopy(stock))
+    layer = accelerated(copy.deepcopy(stock))
     contenders = layer_contenders(setup, layer, {STANDARD: stock}, inputs, shape, training=training)
     # On the reference backend an accelerated layer runs its own code, which is the baseline.
     contenders = [replace(each, warm_ups=WARM_UPS) for each in contenders if each.role != REFERENCE]
@@ -64,7 +56,7 @@ def _model_contender(
             return {"output": predict()}
 
     if role == FASTREC:
-        _accelerated(model)
+        accelerated(model)
     return Contender(role, role, run, outputs, warm_ups=WARM_UPS)
 
 
@@ -103,13 +95,13 @@ def naml_step(setup: Setup, *, batch: int, history: int, words: int, dim: int, h
     clicked = torch.zeros(batch, dtype=torch.int64, device=setup.device)
 
     def contender(role: str, model: Naml) -> Contender:
-        optimiser = torch.optim.Adam(model.parameters(), 1e-4)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-4)
 
         def step() -> None:
             loss = nn.functional.cross_entropy(model(slots[:3], slots[3:]), clicked)
-            optimiser.zero_grad()
+            optimizer.zero_grad()
             loss.backward()
-            optimiser.step()
+            optimizer.step()
 
         found = _model_contender(role, model, step, lambda: model(slots[:3], slots[-2:]))
         return replace(found, warm_ups=1, traced=False)  # a step takes seconds
@@ -136,7 +128,7 @@ def _library_cases(library: str) -> list[tuple[Case, float]]:
     def layer(training: bool, batch: int, length: int) -> Case:
         return Case(
             f"accelerate-{library}-{'train' if training else 'infer'}",
-            f"{name}'s target attention, {'forward + backward' if training else 'inference'}",
+            f"{name}'s target attention, {'training' if training else 'inference'}",
             peer_layer,
             real | {"batch": batch, "length": length, "dim": 64, "training": training},
             tiny,

@@ -7,6 +7,9 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch import nn
+
+from fastrec.adapters import accelerate
 
 LIBRARIES = {  # a short name -> the package, and the library's own name
     "deepctr": ("deepctr_torch", "DeepCTR-Torch"),
@@ -30,3 +33,11 @@ def load(library: str, module: str) -> Any:
     # Importing RecBole's sequential models turns anomaly detection on, which would slow everything that follows.
     with torch.autograd.set_detect_anomaly(torch.is_anomaly_enabled()):
         return import_module(f"{package}.{module}")
+
+
+def accelerated(model: nn.Module) -> nn.Module:
+    """`accelerate`, which must swap every layer that it knows: a kept one would be compared with itself."""
+    report = accelerate(model)
+    if report.kept or not report.swapped:
+        raise RuntimeError(str(report))
+    return model

@@ -51,19 +51,19 @@ def click_batch(items: Tensor, history: Tensor, categories: int) -> dict[str, Te
     return batch | {"label": (torch.rand(len(items), device=items.device) < 0.5).float()}
 
 
-def din(library: str, batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimiser: str = "Adam") -> Din:
+def din(library: str, batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimizer: str = "Adam") -> Din:
     """The library's DIN over items and categories. `sizes` holds the number of ids of each."""
-    return {"deepctr": _deepctr, "fuxictr": _fuxictr, "rechub": _rechub}[library](batch, sizes, dim, optimiser)
+    return {"deepctr": _deepctr, "fuxictr": _fuxictr, "rechub": _rechub}[library](batch, sizes, dim, optimizer)
 
 
-def _deepctr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimiser: str) -> Din:
+def _deepctr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimizer: str) -> Din:
     inputs, length = load("deepctr", "inputs"), batch["hist_item"].shape[1]
     columns = [inputs.SparseFeat(name, sizes[name], dim) for name in FIELDS]
     for name in FIELDS:
         history = inputs.SparseFeat(f"hist_{name}", sizes[name], dim, embedding_name=name)
         columns.append(inputs.VarLenSparseFeat(history, length, length_name="length"))
     model = load("deepctr", "models").DIN(columns, list(FIELDS), device=str(batch["item"].device))
-    model.compile(optimiser.lower(), "binary_crossentropy")
+    model.compile(optimizer.lower(), "binary_crossentropy")
     x = torch.column_stack([batch[name] for name in model.feature_index]).float()
 
     def step() -> float:  # `fit` has no method for one step
@@ -77,7 +77,7 @@ def _deepctr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimise
     return Din(model, lambda: model(x), step)
 
 
-def _fuxictr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimiser: str) -> Din:
+def _fuxictr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimizer: str) -> Din:
     features = load("fuxictr", "features").FeatureMap("clicks", "")
     features.labels = ["label"]
     for name in FIELDS:
@@ -95,7 +95,7 @@ def _fuxictr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimise
             self.embeddings = layers.FeatureEmbeddingDict(features, dim)
             self.attention = attention_layer("fuxictr", 2 * dim, 0)
             self.head = layers.MLP_Block(4 * dim, [512, 128, 64], output_dim=1, output_activation="Sigmoid")
-            self.compile(optimiser, "binary_crossentropy", 1e-3)
+            self.compile(optimizer, "binary_crossentropy", 1e-3)
             self.reset_parameters()
             self.model_to_device()
 
@@ -109,12 +109,12 @@ def _fuxictr(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimise
     return Din(model, lambda: model(columns)["y_pred"], lambda: model.train_step(columns).item())
 
 
-def _rechub(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimiser: str) -> Din:
+def _rechub(batch: dict[str, Tensor], sizes: dict[str, int], dim: int, optimizer: str) -> Din:
     kinds = load("rechub", "basic.features")
     targets = [kinds.SparseFeature(name, sizes[name], dim) for name in FIELDS]
     histories = [kinds.SequenceFeature(f"hist_{name}", sizes[name], dim, "concat", name) for name in FIELDS]
     model = load("rechub", "models.ranking").DIN(targets, histories, targets, {"dims": [256, 128]}, {})
-    trainer = load("rechub", "trainers").CTRTrainer(model, getattr(torch.optim, optimiser), device=batch["item"].device)
+    trainer = load("rechub", "trainers").CTRTrainer(model, getattr(torch.optim, optimizer), device=batch["item"].device)
 
     def step() -> float:
         with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
