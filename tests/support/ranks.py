@@ -3,21 +3,23 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from fastrec.training import Run
-
-ROOT = Path(__file__).parents[2]
+from tests.support.processes import ROOT
 
 
 def torchrun(*arguments):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-    environment = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
+    environment = {
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        "CUDA_VISIBLE_DEVICES": "",  # each rank would want a card of its own
+    }
     return subprocess.run(
         [sys.executable, *launcher, *rendezvous, "-m", *map(str, arguments)],
         cwd=ROOT,
