@@ -24,6 +24,7 @@ import typer
 
 from fastrec.benchmarks.journey import read_journey
 from fastrec.data.events import EventLog
+from fastrec.files import atomic_file, require_writable
 from fastrec.models.din import DinOptions
 from fastrec.training import Runtime, Settings, train
 from fastrec.training.din import DEFAULT_SETTINGS, DinTask, Recommender
@@ -83,10 +84,14 @@ def run_job(job: Job) -> dict[str, Any]:
     }
 
 
+def describe_metrics(metrics: dict[str, Any]) -> str:
+    return "auc {auc:.4f}  user {user_auc:.4f}  loss {log_loss:.4f}".format(**metrics)
+
+
 def describe(result: dict[str, Any]) -> str:
     curve = " ".join(f"{record['auc']:.4f}" for record in result["history"] if "auc" in record)
     return (
-        f"auc {result['auc']:.4f}  user {result['user_auc']:.4f}  loss {result['log_loss']:.4f}  "
+        f"{describe_metrics(result)}  "
         f"{result['seconds']:4.0f} s  seed {result['settings']['seed']}  {result['name']}  (validations: {curve})"
     )
 
@@ -113,6 +118,8 @@ def main(
 ) -> None:
     named, period = ({recipe: recipe for recipe in recipes}, "validation") if recipes else (RUNGS, "test")
     parsed = {name: parse(f"{recipe} ".replace(" ", f" {common} ", 1)) for name, recipe in named.items()}
+    if out is not None:
+        require_writable(out)
     log = read_log(data)
     print(f"{log.describe()}\nResults on the {period} period", flush=True)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -131,10 +138,11 @@ def main(
             results.append(result)
             report |= {"torch": torch.__version__, "summary": summarise(results, list(named)), "runs": results}
             if out is not None:
-                out.write_text(json.dumps(report, indent=1) + "\n")
-    print("\n| model | AUC | over the seeds | per-user AUC | log loss |\n| --- | --- | --- | --- | --- |")
+                with atomic_file(out) as draft:
+                    draft.write_text(json.dumps(report, indent=1) + "\n")
+    print()
     for row in report["summary"]:
-        print("| {name} | {auc:.4f} | {lowest:.4f}-{highest:.4f} | {user_auc:.4f} | {log_loss:.4f} |".format(**row))
+        print(f"mean {describe_metrics(row)}  over the seeds {row['lowest']:.4f}-{row['highest']:.4f}  {row['name']}")
 
 
 if __name__ == "__main__":

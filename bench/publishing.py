@@ -1,106 +1,102 @@
-"""Recorded results as Markdown tables and as a plot."""
+"""Writes the recorded results into the README and the manual, and draws their plot.
 
+A page asks for one of `BLOCKS` with the lines `<!-- NAME -->` and `<!-- end -->`, and for the gain of the case
+`accelerate-NAME` with `<!--NAME-->` before it.
+"""
+
+import json
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from fnmatch import fnmatchcase
+from collections.abc import Callable
 from pathlib import Path
 
-from bench import sweeping
+from bench import tabulating
 from fastrec.benchmarks import wording
 from fastrec.benchmarks.plot import plot_ratios
-from fastrec.benchmarks.results import COMPILED, FASTREC, REFERENCE, STANDARD, TUNED, Report, Result
+from fastrec.benchmarks.results import STANDARD, Report
 from fastrec.files import atomic_file
 
-START, END = "<!-- results: made by bench/tables.py -->", "<!-- end of results -->"
-RUNS = {"cpu": "CPU", "avx2": "CPU, AVX2 only", "gpu": "GPU"}
-PEERS = "accelerate-"  # these cases have their table in drop-in.md
+MACHINES = ("cpu", "gpu")
 PLOTTED = (
-    "naml-*",
-    "dinmp-*",
-    "aggregate-1024",
-    "pooling-*",
-    "cnn-*",
-    "encoder-*",
-    "target-*-1000",
-    "dice-*-real-1000",
+    "naml-step",
+    "naml-per-position",
+    "dinmp-step",
+    "dinmp-serve",
+    "target-train-real-1000",
+    "target-train-full-1000",
+    "dice-train-real-1000",
+    "encoder-infer-real",
+    *(f"{layer}-train-{fill}" for layer in ("encoder", "pooling", "cnn") for fill in ("real", "full")),
 )
+NOT_RECORDED = ["No run is recorded."]
 
 
-def publish(results: Path, docs: Path) -> None:
-    for page, fill in (docs / "benchmarks.md", with_tables), (docs / "drop-in.md", with_gains):
-        if page.exists():
-            text = fill(page.read_text(encoding="utf-8"), results)
+def _from_reports(tabulate: Callable[..., list[str]], *names: str) -> Callable[[Path], list[str]]:
+    def block(results: Path) -> list[str]:
+        paths = [results / f"{name}.json" for name in names]
+        return tabulate(*map(Report.read, paths)) if all(path.exists() for path in paths) else []
+
+    return block
+
+
+def _from_json(tabulate: Callable[..., list[str]], name: str) -> Callable[[Path], list[str]]:
+    def block(results: Path) -> list[str]:
+        path = results / f"{name}.json"
+        return tabulate(json.loads(path.read_bytes())) if path.exists() else []
+
+    return block
+
+
+def _machines(results: Path) -> list[Report]:
+    return [Report.read(path) for name in MACHINES if (path := results / f"{name}.json").exists()]
+
+
+def _sweeps(results: Path) -> list[str]:
+    paths = sorted(results.glob("sweep*.json"), key=lambda path: path.stem)
+    return [paragraph for path in paths for paragraph in tabulating.sweep(Report.read(path))]
+
+
+# From the folder of results to paragraphs of Markdown.
+BLOCKS: dict[str, Callable[[Path], list[str]]] = {
+    "headline": lambda results: tabulating.headline(_machines(results)),
+    "cpu": _from_reports(tabulating.cases, "cpu"),
+    "gpu": _from_reports(tabulating.cases, "gpu"),
+    "avx2": _from_reports(tabulating.narrow_vectors, "avx2", "cpu"),
+    "sweep": _sweeps,
+    "commands": _from_json(tabulating.commands, "commands"),
+    "big-log": _from_json(tabulating.big_log, "big_log"),
+    "ladder": _from_json(tabulating.ladder, "ladder"),
+}
+
+
+def pages(root: Path) -> list[Path]:
+    return [root / "README.md", *sorted(root.glob("docs/*.md"))]
+
+
+def publish(root: Path) -> None:
+    results = root / "bench" / "results"
+    for page in pages(root):
+        text = page.read_text(encoding="utf-8")
+        if (fresh := filled(text, results)) != text:
             with atomic_file(page) as draft:
-                draft.write_text(text, encoding="utf-8")
-    reports = [_headline(Report.read(path)) for name in ("cpu", "gpu") if (path := results / f"{name}.json").exists()]
-    if reports:
-        plot_ratios(reports, docs / "ratios.svg")
+                draft.write_text(fresh, encoding="utf-8")
+    draw(results, root / "docs" / "ratios.svg")
 
 
-def _headline(report: Report) -> Report:
-    chosen = [result for pattern in PLOTTED for result in report.results if fnmatchcase(result.name, pattern)]
-    return replace(report, results=chosen)
+def draw(results: Path, path: Path) -> None:
+    plot_ratios(_machines(results), path, PLOTTED)
 
 
-def with_gains(page: str, results: Path) -> str:
-    """The page, with the ratio of case `accelerate-NAME` after each `<!--NAME-->`."""
-    gains = {result.name: result.speedup(STANDARD) for result in Report.read(results / "cpu.json").results}
-    return re.sub(r"<!--([\w-]+)-->[\d.]+×", lambda at: f"<!--{at[1]}-->{wording.times(gains[PEERS + at[1]])}", page)
+def filled(page: str, results: Path) -> str:
+    """The page, with everything that it asks for made afresh."""
 
+    def block(found: re.Match[str]) -> str:
+        if found[1] not in BLOCKS or not found[2]:
+            raise ValueError(f"<!-- {found[1]} --> must name one of {', '.join(BLOCKS)}, and end in <!-- end -->")
+        return "\n\n".join([f"<!-- {found[1]} -->", *(BLOCKS[found[1]](results) or NOT_RECORDED), found[2]])
 
-def with_tables(page: str, results: Path) -> str:
-    """The page, with what lies between its two markers made afresh."""
-    if START not in page or END not in page:
-        raise ValueError(f"the page needs the lines {START} and {END}")
-    blocks = []
-    for name, heading in RUNS.items():
-        if (path := results / f"{name}.json").exists():
-            blocks += [f"### {heading}", *_run(Report.read(path))]
-    for path in sorted(results.glob("sweep*.json")):
-        report = Report.read(path)
-        facts = report.environment
-        blocks.append(f"### Random shapes, {facts['dtype']}{' autocast' * facts['autocast']}")
-        blocks.append(f"{facts['hardware']}, one thread or two, seed {facts['seed']}. Ratios are to eager PyTorch.")
-        blocks.append(_table(sweeping.HEADINGS, sweeping.by_layer(report.results)))
-    body = "\n\n".join(blocks or ["No run has been recorded."])
-    return f"{page.partition(START)[0]}{START}\n\n{body}\n\n{END}{page.partition(END)[2]}"
+    def gain(found: re.Match[str]) -> str:
+        result = Report.read(results / "cpu.json").find(tabulating.PEERS + found[1])
+        return f"<!--{found[1]}-->{wording.ratio(result, STANDARD) if result else wording.ABSENT}"
 
-
-def _run(report: Report) -> list[str]:
-    report = replace(report, results=[result for result in report.results if not result.name.startswith(PEERS)])
-    roles = [role for role in (STANDARD, TUNED, REFERENCE) if any(r.speedup(role) for r in report.results)]
-    headings = ["case", FASTREC, *(f"vs {role}" for role in roles), "memory", "of limit", "targets"]
-    table = _table(headings, (_row(result, roles) for result in report.results))
-    notes: dict[str, list[str]] = {}
-    for result in report.results:
-        absent = [f"{m.name.capitalize()} did not run: {m.error}." for m in result.measurements if m.error]
-        for note in filter(None, [result.note, *absent]):
-            notes.setdefault(note, []).append(f"`{result.name}`")
-    listed = "\n".join(f"- {', '.join(names)}: {note}" for note, names in notes.items())
-    return [" ".join(wording.machine(report)), table, *filter(None, [listed])]
-
-
-def _row(result: Result, roles: Sequence[str]) -> list[str]:
-    ours = result.fastest(FASTREC)
-    if result.failure or not (ours and ours.timing):
-        return [f"`{result.name}`", f"failed: {result.failure}", *[""] * (len(roles) + 3)]
-    ratios = []
-    for role in roles:
-        fastest = result.fastest(role)
-        form = "" if fastest is None or fastest.name == role else f" ({fastest.name.removeprefix(role + ' ')})"
-        ratios.append(wording.times(result.speedup(role)) + form.replace(COMPILED.strip(), "c"))
-    share = result.memory_share(STANDARD)
-    return [
-        f"`{result.name}`",
-        f"{wording.duration(ours.timing.median)} ± {ours.timing.spread / 2:.0%}",
-        *ratios,
-        wording.size(ours.working_bytes) + (f" ({wording.percent(share)})" if share is not None else ""),
-        wording.percent(result.limit_share),
-        "; ".join(f"{wording.goal(target)}: {result.verdict(target)}" for target in result.targets),
-    ]
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [headings, ["---"] * len(headings), *rows]
-    return "\n".join("| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines)
+    page = re.sub(r"(?ms)^<!-- ([\w-]+) -->$(?:(?!<!--).)*(<!-- end -->)?", block, page)
+    return re.sub(r"<!--([\w-]+)-->[^\s,|]*", gain, page)

@@ -1,4 +1,4 @@
-"""Make the tables of docs/benchmarks.md and the plot docs/ratios.svg from bench/results/."""
+"""Write bench/results/ into the tables of the README and of docs/, and draw docs/ratios.svg."""
 
 import sys
 from pathlib import Path
@@ -8,4 +8,4 @@ if __name__ == "__main__":
     sys.path[:1] = [str(root), str(root / "kernels")]  # a plain checkout will do
     from bench.publishing import publish
 
-    publish(root / "bench" / "results", root / "docs")
+    publish(root)

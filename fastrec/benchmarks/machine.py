@@ -36,6 +36,7 @@ def describe(setup: Setup, allocator_tuned: bool) -> dict[str, Any]:
         "device": device.type,
         "hardware": torch.cuda.get_device_name(device) if device.type == "cuda" else _processor(),
         "instructions": torch.backends.cpu.get_cpu_capability(),
+        "vector_bits": _vector_bits() if device.type == "cpu" else None,
         "threads": torch.get_num_threads(),
         "dtype": str(setup.dtype).removeprefix("torch."),
         "autocast": setup.mixed,
@@ -43,6 +44,12 @@ def describe(setup: Setup, allocator_tuned: bool) -> dict[str, Any]:
         "allocator_tuned": allocator_tuned,
         "versions": versions,
     }
+
+
+def _vector_bits() -> int:
+    from fastrec_kernels.cpu.host import LANES  # which loads Numba
+
+    return 32 * LANES
 
 
 def _processor() -> str:

@@ -84,6 +84,10 @@ class Result:
         timed = [(m.timing.median, i) for i, m in enumerate(self.measurements) if m.role == role and m.timing]
         return self.measurements[min(timed)[1]] if timed else None
 
+    def untimed(self, role: str) -> list[Measurement]:
+        """The forms of a baseline that failed or were not run. Any of them might have been its fastest."""
+        return [m for m in self.measurements if m.role == role and not m.timing]
+
     def seconds(self, role: str) -> float | None:
         fastest = self.fastest(role)
         return fastest.timing.median if fastest and fastest.timing else None
@@ -121,8 +125,7 @@ class Result:
             return "not measured"
         if value > target.value if target.kind == "memory" else value < target.value:
             return "missed"
-        forms = [m for m in self.measurements if m.role == target.baseline]
-        return "met" if target.kind == "limit" or all(m.timing for m in forms) else "met in part"
+        return "met in part" if target.kind != "limit" and self.untimed(target.baseline) else "met"
 
     def _least_memory(self, role: str) -> int | None:
         sizes = (m.working_bytes for m in self.measurements if m.role == role)
@@ -136,6 +139,9 @@ class Report:
     environment: dict[str, Any]
     limits: Limits | None = None
     results: list[Result] = field(default_factory=list)
+
+    def find(self, name: str) -> Result | None:
+        return next((result for result in self.results if result.name == name), None)
 
     def write(self, path: PathLike) -> None:
         """Each target is written with its measured value and its verdict, for readers other than `read`."""

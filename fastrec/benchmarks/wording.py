@@ -6,6 +6,7 @@ from typing import Any
 from fastrec.benchmarks.results import Report, Result, Target
 
 ABSENT = "–"
+PARTIAL, PARTIAL_MEANING = "†", "not every form of the baseline was timed"
 
 
 def figure(value: float) -> str:
@@ -33,8 +34,16 @@ def amount(count: float | None) -> str:
     return scaled(count, {"": 1, "k": 1e3, "M": 1e6, "G": 1e9})
 
 
-def times(ratio: float | None) -> str:
-    return ABSENT if ratio is None else f"{figure(ratio)}×"
+def times(factor: float | None) -> str:
+    return ABSENT if factor is None else f"{figure(factor)}×"
+
+
+def ratio(result: Result, baseline: str) -> str:
+    """A case's speed over a baseline's, as it may be published."""
+    if result.failure:
+        return "failed"
+    speedup = result.speedup(baseline)
+    return times(speedup) + PARTIAL * bool(speedup and result.untimed(baseline))
 
 
 def percent(share: float | None) -> str:
@@ -74,5 +83,6 @@ def machine(report: Report) -> list[str]:
         lines.append(f"Measured limits: {rate} in matrix products, {size(limits.bandwidth)}/s in copies.")
     if facts["device"] == "cpu":
         allocator = "keeps freed memory, for every contender" if facts["allocator_tuned"] else "has its defaults"
-        lines.append(f"PyTorch uses {facts['instructions']} instructions. The allocator {allocator}.")
+        vectors = f", and the kernels vectors of {facts['vector_bits']} bits" if facts.get("vector_bits") else ""
+        lines.append(f"PyTorch uses {facts['instructions']} instructions{vectors}. The allocator {allocator}.")
     return lines

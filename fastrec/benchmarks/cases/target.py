@@ -89,7 +89,7 @@ def target_case(
 def partitioned_case(batch: int) -> Case:
     like = target_case(batch, 1000, REAL_FILL)
     shape = {**like.shape, "dim": 32, "candidates": 2, "partitions": 8}
-    title = "PartitionedAttention, long histories, forward + backward, real fill"
+    title = "PartitionedAttention, long histories, training, with padding"
     return replace(like, name="partitioned-train-real", title=title, shape=shape, default=False, graph="")
 
 

@@ -77,8 +77,8 @@ LAYERS: dict[str, tuple[str, Any, dict[str, Any]]] = {
 
 def labels(training: bool, fill: float) -> tuple[str, str]:
     """What a layer's case adds to its name and to its title."""
-    name, title = ("train", "forward + backward") if training else ("infer", "inference")
-    return (f"{name}-full", f"{title}, full rows") if fill == FULL else (f"{name}-real", f"{title}, real fill")
+    name, title = ("train", "training") if training else ("infer", "inference")
+    return (f"{name}-full", f"{title}, no padding") if fill == FULL else (f"{name}-real", f"{title}, with padding")
 
 
 def text_case(layer: str, batch: int, fill: float, *targets: Target, training: bool = True) -> Case:
