@@ -1,4 +1,4 @@
-"""The sweep's shapes. Draw number n of a seed is always the same, whatever else is drawn."""
+"""The sweep's shapes. Draw number n of a seed is always the same, given the same installed libraries."""
 
 import math
 from dataclasses import replace
@@ -7,18 +7,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from bench import sweep_hosts
 from fastrec.benchmarks.case import Case
+from fastrec.benchmarks.cases import all_cases, matches
 from fastrec.nn.target import ACTIVATIONS
 
-TEMPLATES = (
-    "pooling-train-real",
-    "cnn-train-real",
-    "encoder-train-real",
-    "target-train-real-1000",
-    "partitioned-train-real",
-    "accelerate-*-train",
-    "accelerate-naml-encode",
-)
+TEMPLATES = {
+    "pooling": "pooling-train-real",
+    "cnn": "cnn-train-real",
+    "encoder": "encoder-train-real",
+    "target": "target-train-real-1000",
+    "partitioned": "partitioned-train-real",
+    "din-adapters": "accelerate-*-train",  # of the libraries that are installed
+}
 MIN_ELEMENTS, MAX_ELEMENTS = 10**5, 10**8
 PRODUCTS_PER_ELEMENT = 400  # bounds the multiply-adds as well, or one wide convolution would take the whole budget
 
@@ -28,21 +29,24 @@ class Draw(NamedTuple):
     threads: int
 
 
-def draw(templates: list[Case], seed: int, number: int, elements: float = MAX_ELEMENTS) -> Draw:
-    """The templates take turns, but the adapters share one, so that installed libraries do not outweigh the layers."""
+def families() -> dict[str, list[Case]]:
+    """The cases whose sizes are drawn: one for each layer, and one for each adapter."""
+    cases = all_cases(gpu=False)
+    found = {name: [case for case in cases if matches(case, pattern)] for name, pattern in TEMPLATES.items()}
+    return {name: family for name, family in found.items() if family} | {"naml-adapters": sweep_hosts.cases()}
+
+
+def draw(templates: dict[str, list[Case]], seed: int, number: int, elements: float = MAX_ELEMENTS) -> Draw:
+    """The families take turns, and so do the cases within each, so that the adapters do not outweigh the layers."""
     rng = np.random.default_rng([seed, number])
-    families: dict[str, list[Case]] = {}
-    for template in templates:
-        families.setdefault(template.name.partition("-")[0], []).append(template)
-    family = list(families.values())[number % len(families)]
-    template = family[number // len(families) % len(family)]
+    name, family = list(templates.items())[number % len(templates)]
+    template = family[number // len(templates) % len(family)]
     while True:
         case = template.reshaped(_sizes(rng, template))
         size, products = cost(case.shape)
         if size <= elements and products <= PRODUCTS_PER_ELEMENT * elements:
             break
-    title = template.name  # what `fastrec bench` needs to run it again
-    return Draw(replace(case, name=f"{title.partition('-')[0]}-{number}", title=title), int(rng.integers(1, 3)))
+    return Draw(replace(case, name=f"{name}-{number}", title=template.name), int(rng.integers(1, 3)))
 
 
 def _sizes(rng: np.random.Generator, template: Case) -> dict[str, Any]:
@@ -82,7 +86,7 @@ def _sizes(rng: np.random.Generator, template: Case) -> dict[str, Any]:
 
 def cost(shape: Any) -> tuple[float, float]:
     """The elements of the padded baseline's largest tensor, and its multiply-adds in a forward pass."""
-    rows = shape["batch"] * shape.get("length", 70) * shape.get("candidates", 1)  # an article has 70 tokens
+    rows = shape["batch"] * shape["length"] * shape.get("candidates", 1)
     hidden = shape.get("hidden", (256, 256, 256) if "library" in shape else ())  # the widest of the libraries' own
     dim, windows = shape["dim"], shape.get("windows", (shape.get("window", 3),))
     if "filters" in shape:
