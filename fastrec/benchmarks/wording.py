@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from fastrec.benchmarks.results import Report, Result, Target
+from fastrec.progress import counted
 
 ABSENT = "–"
 PARTIAL, PARTIAL_MEANING = "†", "not every form of the baseline was timed"
@@ -69,7 +70,7 @@ def achieved(result: Result, target: Target) -> str:
 
 def hardware(report: Report) -> str:
     facts = report.environment
-    threads = f", {facts['threads']} thread{'s' * (facts['threads'] > 1)}" if facts["device"] == "cpu" else ""
+    threads = f", {counted(facts['threads'], 'thread')}" if facts["device"] == "cpu" else ""
     return f"{facts['hardware']}{threads}, {facts['dtype']}{' autocast' * facts['autocast']}"
 
 

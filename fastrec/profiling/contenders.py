@@ -12,13 +12,13 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from fastrec.benchmarks.steps import LEARNING_RATE
 from fastrec.data.events import EventLog
 from fastrec.models.din import DIN, DINMP, BatchBuilder, DinOptions, Tables
+from fastrec.profiling.costs import FASTREC_DINMP, NAMES, PADDED_DIN
 from fastrec.profiling.padded import PaddedBuilder, PaddedDIN, padded_bytes
 from fastrec.profiling.sampling import Drawn
 from fastrec.training import Runtime, Stepper
 from fastrec.training.din.chunks import BYTES_PER_CHUNK, key_budget
 from fastrec.training.transfer import to_device
 
-PADDED_DIN, FASTREC_DIN, FASTREC_DINMP = NAMES = "padded PyTorch DIN", "fastrec DIN", "fastrec DINMP"
 BATCHES = 8
 
 

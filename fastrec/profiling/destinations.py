@@ -3,9 +3,8 @@
 import gzip
 from contextlib import suppress
 from pathlib import Path
-from tempfile import TemporaryFile
 
-from fastrec.files import PathLike
+from fastrec.files import PathLike, require_writable
 
 # What an earlier file of each kind has near its start.
 MARKS = {"html": b'content="fastrec profile"', "json": b'"fastrec_profile"', "trace": b'"schemaVersion"'}
@@ -21,11 +20,7 @@ def check_destinations(**paths: PathLike | None) -> None:
             raise OSError(f"{path} is a folder, a device or a pipe: give --{kind} the name of a file")
         if path.exists() and path.stat().st_size and MARKS[kind] not in _start_of(path):
             raise FileExistsError(f"{path} exists and was not written by --{kind}: choose another path or remove it")
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        try:
-            TemporaryFile(dir=folder).close()
-        except OSError as error:
-            raise OSError(f"cannot write {path}: {error.strerror}") from None
+        require_writable(path)
 
 
 def _start_of(path: Path) -> bytes:

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from fastrec.benchmarks import wording
-from fastrec.profiling.contenders import FASTREC_DIN, FASTREC_DINMP, PADDED_DIN
-from fastrec.profiling.costs import USUAL, Costs
+from fastrec.benchmarks.results import Report
+from fastrec.profiling.costs import FASTREC_DIN, FASTREC_DINMP, PADDED_DIN, USUAL, Costs
 from fastrec.profiling.histories import Truncation
+from fastrec.progress import counted
 
 if TYPE_CHECKING:
     from fastrec.profiling.report import Profile
@@ -40,18 +41,12 @@ def span(seconds: float) -> str:
     return f"{count:,.0f} {unit}" if count >= 9.95 else f"{count:.2g} {unit}"
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
-
-
 def usual_truncation(profile: Profile) -> Truncation:
     return [rung for rung in profile.truncation if rung.last <= USUAL][-1]
 
 
 def hardware(costs: Costs) -> str:
-    facts = costs.machine
-    threads = [counted(facts["threads"], "thread")] * (facts["device"] == "cpu")
-    return ", ".join([facts["hardware"], *threads, facts["dtype"]])
+    return wording.hardware(Report(costs.machine))
 
 
 def batch_sizes(costs: Costs) -> str:

@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from fastrec.benchmarks import wording
 from fastrec.profiling import findings, plots
-from fastrec.profiling.contenders import FASTREC_DINMP, PADDED_DIN
+from fastrec.profiling.costs import FASTREC_DINMP, PADDED_DIN
 from fastrec.profiling.stages import STAGES
 
 if TYPE_CHECKING:

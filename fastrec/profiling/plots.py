@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from base64 import b64encode
 from collections.abc import Callable, Sequence
 from io import BytesIO
@@ -14,8 +15,7 @@ from matplotlib.ticker import FixedLocator, FuncFormatter, LogLocator, NullLocat
 
 from fastrec.benchmarks import wording
 from fastrec.profiling import findings
-from fastrec.profiling.contenders import NAMES
-from fastrec.profiling.costs import Costs
+from fastrec.profiling.costs import NAMES, Costs
 
 if TYPE_CHECKING:
     from fastrec.profiling.report import Profile
@@ -140,7 +140,7 @@ def _logarithmic(axes: Any, axis: Any, spell: Callable[[float], str]) -> None:
     axes.set(**{f"{axis.axis_name}scale": "log"})
     subs = (1,) if high / low > 300 else (1, 2, 5)
     axis.set_major_locator(LogLocator(subs=subs, numticks=12))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: spell(value).replace(".00", "").replace("0.0", "0")))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: re.sub(r"\.0+(?!\d)", "", spell(value))))
     axis.set_minor_locator(NullLocator())
 
 

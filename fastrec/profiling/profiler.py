@@ -14,8 +14,8 @@ from fastrec.files import PathLike
 from fastrec.models.din import DinOptions
 from fastrec.profiling import histories
 from fastrec.profiling.contenders import make_contenders
-from fastrec.profiling.costs import Meter
 from fastrec.profiling.destinations import check_destinations
+from fastrec.profiling.meter import Meter
 from fastrec.profiling.partitions import partitions
 from fastrec.profiling.report import Profile
 from fastrec.profiling.room import free_bytes

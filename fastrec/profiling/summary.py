@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 
 from fastrec.benchmarks import wording
 from fastrec.profiling import findings
-from fastrec.profiling.contenders import FASTREC_DINMP, NAMES
-from fastrec.profiling.costs import Cost, Costs
+from fastrec.profiling.costs import FASTREC_DINMP, NAMES, Cost, Costs
 from fastrec.profiling.findings import percent, span
 from fastrec.profiling.histories import Keying, Lengths, Truncation
 from fastrec.profiling.partitions import Fill, Windows

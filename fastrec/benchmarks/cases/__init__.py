@@ -6,15 +6,8 @@ from importlib import import_module
 
 from fastrec.benchmarks.case import Case
 
-# One line a module of this package. Each has `cases(gpu: bool) -> list[Case]`.
-MODULES = [
-    "text",
-    "target",
-    "naml",
-    "dinmp",
-    "aggregate",
-    "peers",
-]
+# Each of these modules has `cases(gpu: bool) -> list[Case]`.
+MODULES = ("text", "target", "naml", "dinmp", "aggregate", "peers")
 
 
 def all_cases(gpu: bool) -> list[Case]:

@@ -1,5 +1,4 @@
 import math
-import subprocess
 import sys
 
 import numpy as np
@@ -15,6 +14,7 @@ from fastrec.benchmarks.inputs import draw_mask, draw_tokens
 from fastrec.benchmarks.memory import peak_bytes
 from fastrec.benchmarks.results import COMPILED, Limits, Target
 from fastrec.benchmarks.runner import Effort, run_case
+from tests.support.processes import run_python
 
 CPU, MEGABYTE = torch.device("cpu"), 2**20
 QUICK = Effort(seconds=0, rounds=2, memory=False)
@@ -72,10 +72,9 @@ def faults():
     return resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before
 print(faults(), keep_freed_memory(), faults())
 """
-    environment = {"PYTHONPATH": ":".join(sys.path), "OMP_NUM_THREADS": "1"}
-    printed = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, check=True).stdout
+    printed = run_python(script, OMP_NUM_THREADS=1, MALLOC_MMAP_MAX_=None, MALLOC_TRIM_THRESHOLD_=None).stdout
     by_default, tuned, afterwards = printed.split()
-    if tuned != b"True" or int(by_default) < 10:
+    if tuned != "True" or int(by_default) < 10:
         pytest.skip("this allocator does not fault on reuse")
     assert int(afterwards) < int(by_default) / 4
 

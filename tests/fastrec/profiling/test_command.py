@@ -130,7 +130,7 @@ def test_degenerate_logs(rows, advice, tmp_path):
         (["--user", "id"], "need a file"),
         (["log.csv", "--json", "log.csv"], "was not written by --json"),
         (["log.csv", "--trace", "log.csv"], "was not written by --trace"),
-        (["log.csv", "--html", "log.csv/page.html"], "cannot write"),
+        (["log.csv", "--html", "log.csv/page.html"], "cannot be written"),
         (["--html", "."], "is a folder"),
         (["--html", "same", "--json", "same"], "different files"),
         (["--trace", "trace.json", "--no-measure"], "--no-measure"),

@@ -8,8 +8,9 @@ from fastrec import profile
 from fastrec.benchmarks.memory import peak_bytes
 from fastrec.data.events import EventLog, synthetic_log
 from fastrec.models.din import DinOptions
-from fastrec.profiling import costs, room
-from fastrec.profiling.contenders import FASTREC_DIN, FASTREC_DINMP, NAMES, PADDED_DIN, make_contenders, typical_batches
+from fastrec.profiling import meter, room
+from fastrec.profiling.contenders import make_contenders, typical_batches
+from fastrec.profiling.costs import FASTREC_DIN, FASTREC_DINMP, NAMES, PADDED_DIN
 from fastrec.profiling.padded import PaddedDIN
 from fastrec.profiling.sampling import Drawn
 from fastrec.profiling.stages import STAGES, staged_step
@@ -111,8 +112,8 @@ def test_a_baseline_that_would_not_fit_is_reported_and_never_run(log, monkeypatc
 
 
 def test_long_histories_get_smaller_batches_and_slow_steps_are_not_run(log, monkeypatch):
-    monkeypatch.setitem(costs.MOST_KEYS, "cpu", 16 * 4)
-    monkeypatch.setattr(costs, "PATIENCE", 1e-12)
+    monkeypatch.setitem(meter.MOST_KEYS, "cpu", 16 * 4)
+    monkeypatch.setattr(meter, "PATIENCE", 1e-12)
     measured = profile(log, **BRIEFLY).costs
     first, last = measured.of(PADDED_DIN, 20), measured.of(PADDED_DIN, None)
     assert (first.training_not_run, first.requests, first.latency_p99_seconds) == (None, 1, None)
@@ -130,4 +131,4 @@ def test_a_containers_limit_bounds_the_free_memory(limit, in_container, tmp_path
         (tmp_path / f"memory.{name}").write_text(text + "\n")
     monkeypatch.setattr(room, "CGROUPS", tmp_path)
     free = room.free_bytes(torch.device("cpu"))
-    assert free == 2700 if in_container else free > 10**6
+    assert (free == 2700) if in_container else (free > 10**6)
