@@ -6,7 +6,7 @@ from typing import Any
 
 from fastrec.benchmarks import wording
 from fastrec.benchmarks.results import COMPILED, STANDARD, TUNED, Report, Result
-from fastrec.files import atomic_file
+from fastrec.files import atomic_file, require_writable
 
 FORMATS = ("svg", "png", "pdf")
 COLOURS = {STANDARD: "#2a6fb0", TUNED: "#e39a35"}
@@ -17,6 +17,7 @@ TIE = 1.1  # a ratio this close to 1, either way, is marked as a tie
 def check_plot_path(path: Path) -> None:
     if path.suffix[1:].lower() not in FORMATS:
         raise ValueError(f"the plot's name must end in .{', .'.join(FORMATS)}: got {path}")
+    require_writable(path)
 
 
 def plot_ratios(reports: Sequence[Report], path: Path, order: Sequence[str] = ()) -> None:

@@ -53,6 +53,7 @@ def test_the_list_shows_sizes():
         (["--dtype", "fp32", "--autocast"], "--autocast needs"),
         (["--baselines", "eager"], "--baselines takes all, none"),
         (["--plot", "ratios.doc"], "must end in .svg, .png, .pdf"),
+        (["--plot", f"{__file__}/ratios.svg"], "cannot be written"),
     ],
 )
 def test_a_mistake_is_refused_before_anything_runs(arguments, message):
