@@ -29,7 +29,7 @@ def test_each_of_namls_adapters_has_a_case():
     assert len(sweep_hosts.cases()) == len(naml.ADAPTERS)
 
 
-@pytest.mark.parametrize("case", sweep_hosts.cases()[-3:-1], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", sweep_hosts.cases()[3::2], ids=lambda case: case.name)
 def test_a_hosts_case_is_compared_and_timed(case):
     small = case.reshaped({"dim": 9, "filters": 8, "hidden": 7, "fill": 0.5})
     found = run_case(small, Setup(), Effort(baselines=["standard"], seconds=0, rounds=1, memory=False))
