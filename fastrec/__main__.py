@@ -1,4 +1,4 @@
-from fastrec.cli import main
+from fastrec.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

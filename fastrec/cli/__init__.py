@@ -1,5 +1,7 @@
 """The `fastrec` command. Command modules import torch inside their functions, so that `--help` is quick."""
 
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Sequence
@@ -68,6 +70,15 @@ def main(arguments: Sequence[str] | None = None) -> None:
             raise
         print(f"Error: {_describe(error)}", file=sys.stderr)
         sys.exit(1)
+
+
+def program() -> None:
+    """`main`, in a process that is fastrec's own."""
+    # Full collections walk torch's million objects, during its import and again at exit: a second of every command.
+    gc.set_threshold(*gc.get_threshold()[:2], 1000)
+    if "WORLD_SIZE" not in os.environ:  # a process group's threads end only when it is collected
+        atexit.register(gc.freeze)
+    main()
 
 
 def _out_of_memory(error: Exception) -> bool:

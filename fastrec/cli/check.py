@@ -1,4 +1,4 @@
-"""`fastrec check`"""
+"""`fastrec check`."""
 
 from importlib import metadata
 from platform import python_version
@@ -20,6 +20,11 @@ def check(device: Device = "auto") -> None:
 
     where = Runtime.start(device).device
     backend, on_gpu = choose(where, torch.float32), where.type == "cuda"
+    if backend == "reference":
+        raise ValueError(
+            f"there is nothing to check: {where} runs the reference and no kernel. "
+            "Unset FASTREC_BACKEND; a GPU needs Triton, and an NVIDIA card must be Ampere or newer"
+        )
     print(f"fastrec {__version__}, Python {python_version()},", ", ".join(map(_version, ("torch", "triton", "numba"))))
     print(f"device: {where} ({torch.cuda.get_device_name(where) if on_gpu else f'{torch.get_num_threads()} threads'})")
     print(f"\n{'operation':<26}{'backend':<11}{'dtype':<10}{'error':>8}{'allowed':>9}")

@@ -76,7 +76,16 @@ def _command(model: str, summary: str) -> Callable[..., None]:
         from fastrec.training import Runtime, Settings
         from fastrec.training.din import train_din
 
-        settings = Settings(epochs, batch_size, learning_rate, seed, max_steps, validate_every, checkpoint_every, decay)
+        settings = Settings(
+            epochs=epochs,
+            batch_size=batch_size,
+            learning_rate=learning_rate,
+            seed=seed,
+            max_steps=max_steps,
+            validate_every=validate_every,
+            checkpoint_every=checkpoint_every,
+            decay=decay,
+        )
         model_options = DinOptions.of(
             model,
             preset,

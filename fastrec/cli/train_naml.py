@@ -43,7 +43,16 @@ def train_naml(
     from fastrec.progress import say
     from fastrec.training import Runtime, Settings, naml
 
-    settings = Settings(epochs, batch_size, learning_rate, seed, max_steps, validate_every, checkpoint_every, decay)
+    settings = Settings(
+        epochs=epochs,
+        batch_size=batch_size,
+        learning_rate=learning_rate,
+        seed=seed,
+        max_steps=max_steps,
+        validate_every=validate_every,
+        checkpoint_every=checkpoint_every,
+        decay=decay,
+    )
     model_options = naml.NamlOptions(
         dim=dim,
         filters=filters,

@@ -2,7 +2,9 @@
 
 from fastrec.training.run import Run
 from fastrec.training.runtime import Runtime
+from fastrec.training.schedule import Settings
 from fastrec.training.step import Stepper
-from fastrec.training.trainer import Settings, Task, train
+from fastrec.training.task import Task
+from fastrec.training.trainer import train
 
 __all__ = ["Run", "Runtime", "Settings", "Stepper", "Task", "train"]

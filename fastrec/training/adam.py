@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 
-from fastrec.training.row_adam import BETA1, BETA2, EPSILON, update_rows
+from fastrec_kernels.adam.cpu import BETA1, BETA2, EPSILON, update_rows
 
 
 class Adam:

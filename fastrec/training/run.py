@@ -1,12 +1,14 @@
-"""The run folder: JSON and safetensors only, each file replaced atomically. docs/training.md gives the format."""
+"""The run folder: data and no code, each file replaced atomically. docs/training.md gives the format."""
 
 import json
 import math
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
@@ -95,12 +97,28 @@ class Run:
         return None
 
 
+def checksum(*arrays: np.ndarray) -> int:
+    """A CRC of training data, by which a resumed run knows that it is the same."""
+    crc = 0
+    for array in arrays:
+        crc = zlib.crc32(np.ascontiguousarray(array).ravel().data, crc)
+    return crc
+
+
 def distinct_state(model: nn.Module) -> dict[str, Tensor]:
     """The model's state, with a shared parameter under its first name only."""
     first_names: dict[int, tuple[str, Tensor]] = {}
     for name, value in model.state_dict(keep_vars=True).items():
         first_names.setdefault(id(value), (name, value.detach()))
     return dict(first_names.values())
+
+
+def flatten(tree: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested dictionaries as one, with dotted keys."""
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value})
+    return flat
 
 
 def write_json(path: Path, value: Any) -> None:

@@ -92,7 +92,10 @@ class Runtime:
                 update(advance=1)
         parts = self.gather(torch.cat(results).cpu().numpy() if results else None)
         parts = [part for part in parts if part is not None]
-        return np.concatenate(parts) if parts else np.empty(0, np.float32)
+        whole = np.concatenate(parts) if parts else np.empty(0, np.float32)
+        if not np.isfinite(whole).all():
+            raise ValueError("the model's outputs are not finite: its training diverged, or its file is damaged")
+        return whole
 
 
 def choose_device(name: str) -> torch.device:

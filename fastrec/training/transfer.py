@@ -1,14 +1,14 @@
 """Getting batches to the device without making it wait."""
 
 import dataclasses
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from fastrec.data.ahead import map_ahead
 
 Batch = TypeVar("Batch")
 Job = TypeVar("Job")
@@ -63,15 +63,4 @@ def prefetch(build: Callable[[Job], Batch], jobs: Iterable[Job], device: torch.d
     """Yield `build(job)` on the device, in order. For an accelerator a thread builds a few batches ahead."""
     if torch.device(device).type == "cpu":  # the step already uses every core
         return map(build, jobs)
-    return build_ahead(lambda job: to_device(build(job), device), jobs)
-
-
-def build_ahead(build: Callable[[Job], Batch], jobs: Iterable[Job]) -> Iterator[Batch]:
-    with ThreadPoolExecutor(max_workers=1, thread_name_prefix="fastrec-batches") as worker:
-        pending: deque[Future[Batch]] = deque()
-        for job in jobs:
-            pending.append(worker.submit(build, job))
-            if len(pending) > BATCHES_AHEAD:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+    return map_ahead(lambda job: to_device(build(job), device), jobs, BATCHES_AHEAD)

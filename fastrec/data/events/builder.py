@@ -13,10 +13,11 @@ from fastrec.data.events.clock import as_microseconds
 from fastrec.data.events.errors import LogError, check_size
 from fastrec.data.events.log import EventLog
 from fastrec.data.events.vocabulary import UNKNOWN, Encoder, Vocabulary, as_arrow
+from fastrec.progress import counted
 from fastrec_kernels import behavior
 
 
-class Rows(NamedTuple):
+class CheckedRows(NamedTuple):
     """A batch of checked rows. Ids are Arrow arrays of any type, where a null category or feature is "unknown"."""
 
     user: pa.Array
@@ -50,7 +51,7 @@ class LogBuilder:
     def __len__(self) -> int:
         return len(self._time) // 8
 
-    def add(self, rows: Rows) -> None:
+    def add(self, rows: CheckedRows) -> None:
         """Append a batch."""
         check_size(len(self) + len(rows.time))
         self._time += rows.time.tobytes()
@@ -106,7 +107,7 @@ class LogBuilder:
 def _sort_rows(columns: dict[str, np.ndarray], users: int) -> np.ndarray:
     """Sort the columns in place of the old ones, and return the offsets that replace the user column."""
     keys = "time", "item", "category"
-    # Rows that differ only in a label or a feature must not keep the file's order either.
+    # CheckedRows that differ only in a label or a feature must not keep the file's order either.
     if extras := [name for name in columns if name not in ("user", *keys)]:
         order = np.lexsort([columns[name] for name in extras])
         for name in columns:
@@ -133,7 +134,7 @@ def log_from_arrays(
     labels = None if label is None else np.asarray(label)
     if labels is not None and not np.isin(labels, (0, 1)).all():
         raise LogError("labels must be 0 or 1")
-    rows = Rows(
+    rows = CheckedRows(
         as_arrow(user),
         as_arrow(item),
         as_microseconds(time),
@@ -141,9 +142,12 @@ def log_from_arrays(
         None if labels is None else labels.astype(np.bool_),
         [as_arrow(values) for values in features.values()],
     )
-    for name, values in (*zip(Rows._fields[:-1], rows, strict=False), *zip(features, rows.features, strict=True)):
+    for name, values in (
+        *zip(CheckedRows._fields[:-1], rows, strict=False),
+        *zip(features, rows.features, strict=True),
+    ):
         if values is not None and len(values) != len(rows.user):
-            raise LogError(f"{name} has {len(values):,} values, but user has {len(rows.user):,}")
+            raise LogError(f"{name} has {counted(len(values), 'value')}, but user has {len(rows.user):,}")
     if rows.user.null_count or rows.item.null_count:
         raise LogError("a user or an item is missing; EventLog.read takes a data frame with such rows and counts them")
     builder = LogBuilder(labels is not None, list(features))

@@ -6,7 +6,7 @@ MAX_ROWS = NEVER - 1  # positions are int32
 
 
 class LogError(ValueError):
-    """A log, a samples file or a prepared store cannot be used. The message names the cause."""
+    """A log, a samples file or a prepared log cannot be used. The message names the cause."""
 
 
 def check_size(rows: int) -> None:

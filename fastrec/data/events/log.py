@@ -14,6 +14,7 @@ from fastrec.data.columns import Columns
 from fastrec.data.events.batches import KeyVectors, Samples
 from fastrec.data.events.clock import as_microseconds, time_text
 from fastrec.data.events.vocabulary import UNKNOWN, Vocabulary, as_codes
+from fastrec.progress import counted
 from fastrec_kernels import behavior
 
 Key = Literal["item", "category"]
@@ -108,7 +109,7 @@ class EventLog:
 
     def describe(self) -> str:
         """Say in one line what the log holds, and which rows of its source were left out."""
-        text = f"{len(self):,} events, {len(self.users):,} users, {len(self.items):,} items"
+        text = f"{counted(len(self), 'event')}, {counted(len(self.users), 'user')}, {counted(len(self.items), 'item')}"
         if len(self.categories) > 1:
             text += f", {len(self.categories):,} categories"
         if len(self):
@@ -116,8 +117,8 @@ class EventLog:
             first, last = self.time[self.offsets[active]].min(), self.time[self.offsets[active + 1] - 1].max()
             text += f", from {time_text(first)} to {time_text(last)} UTC"
         if self.labelled:
-            text += f"; {len(self.samples):,} labelled samples"
-        reasons = [f"{rows:,} {reason} row{'s' * (rows > 1)}" for reason, rows in self.left_out.items() if rows]
+            text += f"; {counted(len(self.samples), 'labelled sample')}"
+        reasons = [counted(rows, f"{reason} row") for reason, rows in self.left_out.items() if rows]
         hint = " (if NA, null and the like are real users, give --literal-ids)" * ("null-user" in self.left_out)
         return f"{text}; left out {' and '.join(reasons)}{hint}" if reasons else text
 
@@ -208,5 +209,5 @@ class EventLog:
         if np.ndim(times) == 0:
             return np.repeat(microseconds, len(codes))
         if len(microseconds) != len(codes):
-            raise ValueError(f"got {len(codes)} codes but {len(microseconds)} times")
+            raise ValueError(f"got {counted(len(codes), 'code')} but {counted(len(microseconds), 'time')}")
         return microseconds

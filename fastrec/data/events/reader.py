@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fastrec.data.columns import Columns
-from fastrec.data.events.builder import Catalog, LogBuilder, Rows
+from fastrec.data.events.builder import Catalog, CheckedRows, LogBuilder
 from fastrec.data.events.cells import cells, id_cells, missing, null_words, parse_labels, rounded, sound_rows, where
 from fastrec.data.events.errors import LogError
 from fastrec.data.events.log import EventLog
@@ -79,7 +79,7 @@ def _open_prepared(folder: Path, columns: Columns) -> EventLog:
     return log
 
 
-def _checked_rows(chunk: Chunk, request: Request, times: TimeColumn, category: str | None) -> Rows:
+def _checked_rows(chunk: Chunk, request: Request, times: TimeColumn, category: str | None) -> CheckedRows:
     columns = request.options
     user, item = id_cells(chunk, columns.user), id_cells(chunk, columns.item)
     time, time_faults = times.parse(chunk)
@@ -103,7 +103,7 @@ def _checked_rows(chunk: Chunk, request: Request, times: TimeColumn, category: s
 
     categories = id_cells(chunk, category) if category else None
     features = [keep(id_cells(chunk, name)) for name in columns.features]
-    return Rows(keep(user), keep(item), keep(time), keep(categories), keep(label), features)
+    return CheckedRows(keep(user), keep(item), keep(time), keep(categories), keep(label), features)
 
 
 def _repeated_header(chunk: Chunk, time: str, invalid: np.ndarray) -> np.ndarray:

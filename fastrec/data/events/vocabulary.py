@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from fastrec.data.events.errors import LogError
+from fastrec.progress import counted
 from fastrec_kernels.behavior import find_sorted
 
 UNKNOWN = "unknown"
@@ -84,7 +85,7 @@ class Vocabulary:
         return isinstance(other, Vocabulary) and self.ids.equals(other.ids)
 
     def __repr__(self) -> str:
-        return f"Vocabulary({len(self):,} ids)"
+        return f"Vocabulary({counted(len(self), 'id')})"
 
     def encode(self, ids: Any) -> np.ndarray:
         """Return the int32 code of each id, or -1 where it is missing or unseen."""

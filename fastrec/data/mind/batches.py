@@ -10,10 +10,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrec.data.mind.packed import Packed, distinct
+from fastrec.data.mind.packed import Packed
 from fastrec.data.mind.split import NO_CATEGORY, Articles, Split
-from fastrec_kernels.behavior import offsets_of, scramble
-from fastrec_kernels.cpu.jit import jit
+from fastrec_kernels.behavior import offsets_of
+from fastrec_kernels.news import choose_negatives, distinct
 
 NEGATIVES = 4
 
@@ -103,30 +103,9 @@ class Clicks:
         samples = np.ascontiguousarray(samples, np.int64)
         impression, pool = self._impression[samples], self._passed_over
         starts = pool.offsets[impression]
-        choices = np.empty((len(samples), self.negatives), np.int64)
-        _choose(samples, pool.offsets[impression + 1] - starts, np.uint64(seed), choices)
+        choices = choose_negatives(samples, pool.offsets[impression + 1] - starts, self.negatives, seed)
         candidates = np.column_stack([self._article[samples], pool.values[starts[:, None] + choices]])
         return self._history.take(impression), candidates
 
     def batch(self, samples: np.ndarray, seed: int, deduplicate: bool = True) -> ClickBatch:
         return collate(self.articles, *self.draw(samples, seed), deduplicate)
-
-
-@jit
-def _choose(samples: np.ndarray, available: np.ndarray, seed: np.uint64, choices: np.ndarray) -> None:
-    """Fill each row with numbers below `available`, all different where there are enough.
-
-    A row depends on the seed and its sample alone, so batch size and the number of ranks do not change it.
-    """
-    wanted = choices.shape[1]
-    for row in range(len(samples)):
-        state = scramble(scramble(seed) ^ np.uint64(samples[row]))
-        chosen = 0
-        while chosen < wanted:
-            state = scramble(state)
-            choices[row, chosen] = state % np.uint64(available[row])
-            repeated = False
-            for earlier in range(chosen):
-                repeated |= choices[row, earlier] == choices[row, chosen]
-            if available[row] < wanted or not repeated:
-                chosen += 1

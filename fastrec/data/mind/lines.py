@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fastrec.progress import say
+from fastrec.progress import counted, say
 
 HEADER_WITHIN = 10  # rows; MIND has no header, but a file that went through a spreadsheet often does
 MAX_LINE = 1 << 24  # characters
@@ -70,7 +70,7 @@ def read_rows(path: Path, layout: Layout) -> Iterator[Row]:
         if separator != "\t" and len(fields) != len(opening[0][1]):  # an unquoted comma would shift the columns
             expected = f"{len(opening[0][1])}, as in line {opening[0][0]}"
         if expected:
-            found = f"{len(fields)} {SEPARATORS[separator]}-separated field(s)"
+            found = counted(len(fields), f"{SEPARATORS[separator]}-separated field")
             raise ValueError(f"{path}, line {number}: {found}, but expected {expected}")
         yield number, [fields[position].strip() if 0 <= position < len(fields) else "" for position in positions]
 

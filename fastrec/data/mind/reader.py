@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fastrec.data.ahead import map_ahead
 from fastrec.data.mind.lines import Column, Layout, read_rows
 from fastrec.data.mind.packed import Packed
 from fastrec.data.mind.split import HISTORY_LENGTH, Impressions, News
@@ -17,6 +18,7 @@ from fastrec.progress import progress_bar
 
 NEWS_FILE, BEHAVIORS_FILE = "news.tsv", "behaviors.tsv"
 ROWS_PER_CHUNK = 50_000  # bounds the text held in memory
+LOOKUP_THREADS = 4  # Arrow looks ids up without the GIL, in four times as long as Python takes to split the rows
 
 NEWS = Layout(
     "4 to 8: id, category, subcategory, title, and optionally abstract, URL and two lists of entities",
@@ -91,34 +93,44 @@ def read_impressions(
     plain = pa.array(article_ids, pa.large_string())
     # One look-up finds both the article and its label.
     spellings = pa.array([article + suffix for suffix in ("-0", "-1", "") for article in article_ids], plain.type)
-    rows: Iterator[tuple[Any, list[Any]]] = read_rows(path, BEHAVIORS)
-    ids: list[str] = []
-    histories, candidates, clicked = [], [], []
+
+    def parse(chunk: list[Any]) -> Impressions:
+        lines, ids, history_text, candidate_text = (chunk[column::4] for column in range(4))
+
+        def refuse(row: int, reason: str) -> ValueError:
+            return ValueError(f"{path}, line {lines[row]}: {reason}")
+
+        if "" in ids:
+            raise refuse(ids.index(""), "the impression has no id")
+        if "" in candidate_text:
+            raise refuse(candidate_text.index(""), "the impression has no candidates")
+        history = _look_up(history_text, plain, refuse).last(history_length)
+        spelled = _look_up(candidate_text, spellings, refuse)
+        label, article = np.divmod(spelled.values, np.int32(len(plain)))
+        if labels and label.max() > 1:
+            position = int(label.argmax())
+            reason = f"candidate {article_ids[article[position]]} has no label (-0 or -1), so it can only be ranked"
+            raise refuse(int(spelled.row_of(position)), f"{reason}, by `fastrec predict`")
+        return Impressions(ids, history, Packed(article, spelled.offsets), label == 1)
+
+    parts = []
     with progress_bar(f"Reading {path.name}", None) as update:
-        # One flat list: a list for every row would keep the garbage collector busy for half of the time.
-        while chunk := [cell for line, fields in islice(rows, ROWS_PER_CHUNK) for cell in (line, *fields)]:
-            lines, chunk_ids, history_text, candidate_text = (chunk[column::4] for column in range(4))
+        for part in map_ahead(parse, _chunks(path), LOOKUP_THREADS, min(LOOKUP_THREADS, pa.cpu_count())):
+            parts.append(part)
+            update(advance=len(part))
+    return Impressions(
+        [name for part in parts for name in part.ids],
+        Packed.concatenate([part.history for part in parts]),
+        Packed.concatenate([part.candidates for part in parts]),
+        np.concatenate([np.asarray(part.clicked) for part in parts]) if labels else None,
+    )
 
-            def refuse(row: int, reason: str, lines: Sequence[int] = lines) -> ValueError:
-                return ValueError(f"{path}, line {lines[row]}: {reason}")
 
-            if "" in chunk_ids:
-                raise refuse(chunk_ids.index(""), "the impression has no id")
-            if "" in candidate_text:
-                raise refuse(candidate_text.index(""), "the impression has no candidates")
-            ids.extend(chunk_ids)
-            histories.append(_look_up(history_text, plain, refuse).last(history_length))
-            spelled = _look_up(candidate_text, spellings, refuse)
-            label, article = np.divmod(spelled.values, np.int32(len(plain)))
-            if labels and label.max() > 1:
-                position = int(label.argmax())
-                reason = f"candidate {article_ids[article[position]]} has no label (-0 or -1), so it can only be ranked"
-                raise refuse(int(spelled.row_of(position)), f"{reason}, by `fastrec predict`")
-            candidates.append(Packed(article, spelled.offsets))
-            clicked.append(label == 1)
-            update(advance=len(lines))
-    all_clicked = np.concatenate(clicked) if labels else None
-    return Impressions(ids, Packed.concatenate(histories), Packed.concatenate(candidates), all_clicked)
+def _chunks(path: Path) -> Iterator[list[Any]]:
+    """Line numbers and fields in one flat list: a list for every row would keep the garbage collector busy."""
+    rows = read_rows(path, BEHAVIORS)
+    while chunk := [cell for line, fields in islice(rows, ROWS_PER_CHUNK) for cell in (line, *fields)]:
+        yield chunk
 
 
 def _look_up(texts: Sequence[str], known: pa.Array, refuse: Callable[[int, str], ValueError]) -> Packed:

@@ -7,7 +7,7 @@ import numpy as np
 
 from fastrec.data.mind.packed import Packed
 
-PADDING, UNKNOWN_WORD, FIRST_WORD = 0, 1, 2
+UNKNOWN_WORD, FIRST_WORD = 1, 2  # 0 is padding
 NO_CATEGORY = 0
 TITLE_LENGTH, BODY_LENGTH, HISTORY_LENGTH = 30, 50, 50
 

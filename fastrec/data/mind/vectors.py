@@ -10,6 +10,7 @@ from fastrec.data.mind.lines import numbered_lines
 from fastrec.data.mind.split import FIRST_WORD
 from fastrec.data.mind.text import fold
 from fastrec.files import PathLike
+from fastrec.progress import counted
 
 
 class WordVectors(NamedTuple):
@@ -40,10 +41,10 @@ def read_word_vectors(path: PathLike, words: Sequence[str]) -> WordVectors:
         if len(numbers) > dim and _parse(numbers[:1]) is None:  # a phrase: GloVe has a few, such as ". . ."
             continue
         if len(numbers) != dim or (vector := _parse(numbers)) is None:
-            raise ValueError(f"{path}, line {number}: expected {dim} finite numbers after {word!r}")
+            raise ValueError(f"{path}, line {number}: expected {counted(dim, 'finite number')} after {word!r}")
         found[word_id] = vector
     if not found:
-        raise ValueError(f"{path} has a vector for none of the {len(words):,} words in the articles")
+        raise ValueError(f"{path} has a vector for none of the articles' words")
     ids = sorted(found)
     return WordVectors(np.array(ids, np.int64), np.stack([found[word_id] for word_id in ids]))
 

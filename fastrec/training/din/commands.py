@@ -10,14 +10,15 @@ import pyarrow as pa
 from fastrec.data.events import Columns, EventLog, read_samples, synthetic_log
 from fastrec.files import PathLike
 from fastrec.models.din import DinOptions
-from fastrec.progress import say
+from fastrec.progress import counted, say
 from fastrec.training.din.output import SCORE, write_scores
 from fastrec.training.din.periods import Periods, check_period
 from fastrec.training.din.recommender import Recommender, stored
 from fastrec.training.din.task import SOURCE_FILE, DinTask
 from fastrec.training.run import Run, read_json
 from fastrec.training.runtime import Runtime
-from fastrec.training.trainer import Settings, check_destination, train
+from fastrec.training.schedule import Settings
+from fastrec.training.trainer import check_destination, train
 
 DEFAULT_SETTINGS = Settings(epochs=1, batch_size=512, learning_rate=4e-3, decay=0.5)
 
@@ -44,7 +45,7 @@ def train_din(
     described = asdict(replace(columns, items=items, features=list(log.features)))
     source = {"synthetic": data is None, "labelled": log.labelled, "columns": described}
     task = DinTask(log, options, source, validation_samples)
-    say(f"{task.samples:,} training samples; {task.periods.describe()}")
+    say(f"{counted(task.samples, 'training sample')}; {task.periods.describe()}")
     return train(task, out, settings, runtime, resume)
 
 
@@ -84,8 +85,11 @@ def predict(
     if SCORE in table.column_names:
         raise ValueError(f"the samples already have a column named {SCORE!r}: rename it")
     scores = recommender.score_codes(rows.user, ids["item"], rows.time, ids["category"], rows.features + 1)
-    unseen = np.count_nonzero(rows.user < 0), np.count_nonzero(recommender.builder.tables.items.encode(ids["item"]) < 0)
-    say(f"Scored {len(rows):,} samples: {unseen[0]:,} of users not in the log, {unseen[1]:,} of items new to the model")
+    new_items = recommender.builder.tables.items.encode(ids["item"]) < 0
+    say(
+        f"Scored {counted(len(rows), 'sample')}: {np.count_nonzero(rows.user < 0):,} of users not in the log, "
+        f"{np.count_nonzero(new_items):,} of items new to the model"
+    )
     if recommender.runtime.rank == 0:
         write_scores(Path(out), table, scores)
 

@@ -10,8 +10,6 @@ def click_metrics(logits: np.ndarray, labels: np.ndarray, users: np.ndarray) -> 
 
     `user_auc` is the mean of the users' own AUCs, weighted by their numbers of candidates, as in the DIN paper.
     """
-    if not np.isfinite(logits).all():
-        raise ValueError("the model gives scores that are not finite: its training diverged, or its file is damaged")
     by_score = np.argsort(logits)
     logits, labels, users = logits[by_score], labels[by_score], users[by_score]
     by_user = np.argsort(users, kind="stable")

@@ -1,6 +1,5 @@
 """What the shared trainer needs to train DIN, EDIN or DINMP on a log."""
 
-import zlib
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from fastrec.models.din import DIN, MODELS, Batch, BatchBuilder, DinOptions, Tab
 from fastrec.training.din.chunks import chunks, key_budget
 from fastrec.training.din.periods import Periods
 from fastrec.training.din.recommender import Recommender
-from fastrec.training.run import write_json
+from fastrec.training.run import checksum, write_json
 from fastrec.training.runtime import Runtime
 from fastrec.training.step import Parts
 
@@ -97,7 +96,5 @@ class DinTask:
 
 
 def _fingerprint(log: EventLog) -> dict[str, int]:
-    checksum = 0
-    for column in vars(log.samples).values():
-        checksum = checksum if column is None else zlib.crc32(np.ascontiguousarray(column).ravel().data, checksum)
-    return {"rows": len(log.samples), "checksum": checksum}
+    columns = [column for column in vars(log.samples).values() if column is not None]
+    return {"rows": len(log.samples), "checksum": checksum(*columns)}

@@ -9,13 +9,14 @@ from fastrec.data.mind.synthetic import SyntheticMind, synthetic_mind
 from fastrec.data.mind.text import Lexicon
 from fastrec.data.mind.vectors import read_word_vectors
 from fastrec.files import PathLike
-from fastrec.progress import say
+from fastrec.progress import counted, say
 from fastrec.training.naml.ranking import rank_candidates, write_predictions
 from fastrec.training.naml.scoring import Scorer
 from fastrec.training.naml.task import NamlOptions, NamlTask, evaluate_split, load_model
 from fastrec.training.run import Run
 from fastrec.training.runtime import Runtime
-from fastrec.training.trainer import Settings, check_destination, train
+from fastrec.training.schedule import Settings
+from fastrec.training.trainer import check_destination, train
 
 DEFAULT_SETTINGS = Settings(epochs=2, batch_size=32, learning_rate=2e-4)
 DEV_NAMES = ("dev", "valid", "validation")
@@ -42,14 +43,14 @@ def train_naml(
     if word_vectors is not None:
         vectors = read_word_vectors(word_vectors, lexicon.words)
         options = replace(options, dim=vectors.values.shape[1])
-        say(f"Found vectors of width {options.dim} for {len(vectors.ids):,} of {len(lexicon.words):,} words")
+        say(f"Found vectors of width {options.dim} for {len(vectors.ids):,} of {counted(len(lexicon.words), 'word')}")
     task = NamlTask(lexicon, training, dev, options, vectors, synthetic=data is None)
     say(
-        f"{len(training.articles):,} articles, {len(lexicon.words):,} words, "
-        f"{len(training.impressions):,} impressions, {task.samples:,} clicks"
+        f"{counted(len(training.articles), 'article')}, {counted(len(lexicon.words), 'word')}, "
+        f"{counted(len(training.impressions), 'impression')}, {counted(task.samples, 'click')}"
     )
     if task.clicks.left_out:
-        say(f"Left out {task.clicks.left_out:,} clicks whose impressions have no article that was not clicked")
+        say(f"Left out {counted(task.clicks.left_out, 'click')} where every article shown was clicked")
     return train(task, out, settings, runtime, resume)
 
 
@@ -57,7 +58,7 @@ def evaluate(run: Run, data: PathLike | None = None, *, runtime: Runtime) -> dic
     model, lexicon, options = load_model(run, runtime)
     metrics = evaluate_split(model, _held_out(run, data, lexicon, options, labels=True), runtime)
     if not metrics["impressions"]:
-        raise ValueError(f"no impression in {data} has both a clicked article and one that was not clicked")
+        raise ValueError("no impression has both a clicked article and one that was not clicked")
     return metrics
 
 

@@ -21,8 +21,6 @@ def rank_candidates(split: Split, scores: np.ndarray) -> Packed:
     Equal scores, as a user with no history has, are ordered by a hash of the article's id. Going by position would
     flatter a file that lists the clicked article first.
     """
-    if not np.isfinite(scores).all():
-        raise ValueError("the model gives scores that are not finite: its training diverged, or its file is damaged")
     candidates = split.impressions.candidates
     tiebreak = np.array([zlib.crc32(article.encode()) >> 16 for article in split.articles.ids], np.uint64)
     ranks = np.empty(len(scores), np.int32)

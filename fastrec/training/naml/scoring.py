@@ -15,7 +15,7 @@ from fastrec.data.mind.packed import Packed
 from fastrec.data.mind.split import Articles
 from fastrec.models.naml import NAML
 from fastrec.training.runtime import CPU, Runtime
-from fastrec_kernels.cpu.jit import jit, parallel, share_segments, task_count
+from fastrec_kernels.news import score_impressions
 
 TOKENS_PER_BATCH = {"cpu": 100_000, "cuda": 600_000}
 IMPRESSIONS_PER_BATCH = 16_384
@@ -40,11 +40,8 @@ class Scorer:
 
         def score(rows: np.ndarray) -> Tensor:
             read, shown = history.take(rows), candidates.take(rows)
-            scores = np.empty(len(shown.values), np.float32)
-            tasks = task_count(nanoseconds=(len(read.values) + len(scores)) * self._vectors.shape[1] / 8)
-            arrays = self._vectors, self._attention, read.values, read.offsets, shown.values, shown.offsets
-            parallel(_score_impressions, tasks, *arrays, scores)
-            return torch.from_numpy(scores)
+            lists = read.values, read.offsets, shown.values, shown.offsets
+            return torch.from_numpy(score_impressions(self._vectors, self._attention, *lists))
 
         on_host = replace(self.runtime, device=CPU)
         return on_host.infer(score, lambda rows: rows, len(candidates), IMPRESSIONS_PER_BATCH, "Scoring")
@@ -70,37 +67,3 @@ class Scorer:
     def _vectors_and_attention(self, batch: ArticleBatch) -> Tensor:
         vectors, pool = self.model.encode_articles(batch), self.model.user_pool
         return torch.column_stack([vectors, pool.proj(vectors).tanh() @ pool.query])
-
-
-@jit
-def _score_impressions(
-    task: int,
-    tasks: int,
-    vectors: np.ndarray,
-    attention: np.ndarray,
-    history: np.ndarray,
-    history_offsets: np.ndarray,
-    candidates: np.ndarray,
-    offsets: np.ndarray,
-    scores: np.ndarray,
-) -> None:
-    width = vectors.shape[1]
-    user = np.empty(width, np.float32)
-    first, last = share_segments(offsets, task, tasks)
-    for impression in range(first, last):
-        read = history[history_offsets[impression] : history_offsets[impression + 1]]
-        peak, total = np.float32(-np.inf), np.float32(0)
-        for article in read:
-            peak = max(peak, attention[article])
-        for column in range(width):
-            user[column] = 0
-        for article in read:
-            weight, vector = np.exp(attention[article] - peak), vectors[article]
-            total += weight
-            for column in range(width):
-                user[column] += weight * vector[column]
-        for position in range(offsets[impression], offsets[impression + 1]):
-            dot, vector = np.float32(0), vectors[candidates[position]]
-            for column in range(width):
-                dot += user[column] * vector[column]
-            scores[position] = dot / total if len(read) else 0

@@ -1,6 +1,5 @@
 """NAML as a task for the trainer, and back from a run folder."""
 
-import zlib
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from fastrec.data.mind.vectors import WordVectors
 from fastrec.models.naml import NAML, click_loss
 from fastrec.training.naml.ranking import rank_candidates, ranking_metrics
 from fastrec.training.naml.scoring import Scorer
-from fastrec.training.run import Run, read_json, write_json
+from fastrec.training.run import Run, checksum, read_json, write_json
 from fastrec.training.runtime import Runtime
 
 LEXICON_FILE = "lexicon.json"
@@ -71,8 +70,8 @@ class NamlTask:
         self.config = {
             "options": asdict(self.options),
             "synthetic": synthetic,
-            "data_checksum": _split_checksum(train),
-            "vectors_checksum": _checksum(*vectors) if vectors else None,
+            "data_checksum": f"{_split_checksum(train):08x}",
+            "vectors_checksum": f"{checksum(*vectors):08x}" if vectors else None,
         }
 
     def build_model(self) -> NAML:
@@ -116,15 +115,8 @@ def load_model(run: Run, runtime: Runtime) -> tuple[NAML, Lexicon, NamlOptions]:
     return model.to(runtime.device).eval(), lexicon, options
 
 
-def _split_checksum(split: Split) -> str:
+def _split_checksum(split: Split) -> int:
     articles, impressions = split.articles, split.impressions
     packed = articles.title, articles.body, impressions.history, impressions.candidates
     arrays = [array for sequences in packed for array in (sequences.values, sequences.offsets)]
-    return _checksum(*arrays, articles.category, articles.subcategory, np.asarray(impressions.clicked))
-
-
-def _checksum(*arrays: np.ndarray) -> str:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return f"{checksum:08x}"
+    return checksum(*arrays, articles.category, articles.subcategory, np.asarray(impressions.clicked))

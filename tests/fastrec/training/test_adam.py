@@ -47,7 +47,7 @@ def test_a_sparse_table_gets_adam_on_the_touched_rows_only(device, dtype, width,
 
 
 def test_a_row_shared_between_threads_is_updated_once(monkeypatch):
-    monkeypatch.setattr("fastrec.training.row_adam.task_count", lambda nanoseconds: 4)
+    monkeypatch.setattr("fastrec_kernels.adam.cpu.task_count", lambda nanoseconds: 4)
     table = nn.Embedding.from_pretrained(torch.zeros(3, 2), freeze=False, sparse=True)
     table(torch.tensor([1] * 9 + [2])).sum().backward()
     Adam(table, 0.5).step()

@@ -1,11 +1,10 @@
-import threading
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 from fastrec.data.mind.batches import Sequences
-from fastrec.training.transfer import BATCHES_AHEAD, build_ahead, map_tensors, through_one_buffer, to_device
+from fastrec.training.transfer import map_tensors, through_one_buffer, to_device
 
 
 @dataclass
@@ -41,17 +40,3 @@ def test_a_batch_reaches_the_gpu():
     moved = to_device(awkward_batch(), "cuda")
     assert moved["pairs"].rows.is_cuda
     assert described(moved) == described(awkward_batch())
-
-
-def test_batches_are_built_in_order_on_another_thread_and_not_far_ahead():
-    jobs = iter(range(20))
-    batches = build_ahead(lambda job: (job, threading.get_ident()), jobs)
-    first, thread = next(batches)
-    assert (first, next(jobs)) == (0, BATCHES_AHEAD + 1)
-    assert thread != threading.get_ident()
-    assert [job for job, _ in batches] == [job for job in range(1, 20) if job != BATCHES_AHEAD + 1]
-
-
-def test_an_error_while_building_reaches_the_consumer():
-    with pytest.raises(ZeroDivisionError):
-        list(build_ahead(lambda job: 1 / job, [2, 1, 0]))

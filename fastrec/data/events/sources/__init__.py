@@ -73,7 +73,7 @@ def _files_under(path: Path, visited: set[Path]) -> Iterator[Path]:
         raise LogError(f"{path} is not a regular file: write what a pipe gives to a file first")
     elif path.resolve() not in visited:
         visited.add(path.resolve())
-        for child in path.iterdir():
+        for child in sorted(path.iterdir()):
             if child.name[0] not in "._":
                 yield from _files_under(child, visited)
 

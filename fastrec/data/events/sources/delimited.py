@@ -15,6 +15,7 @@ import pyarrow.csv
 from fastrec.data.events.errors import LogError
 from fastrec.data.events.sources.chunk import Chunk, Request, listed, quoted
 from fastrec.data.events.sources.lines import Lines, split_lines
+from fastrec.progress import counted
 
 SEPARATORS = (",", "\t", ";", "|", "::")
 SPELLED_SEPARATORS = {"\\t": "\t", "tab": "\t", "space": " "}
@@ -81,7 +82,7 @@ def _read_header(lines: Lines, request: Request) -> tuple[Dialect, list[str], di
         fitting = [reading for reading in readings if len(reading[2]) == len(given)]
         if not fitting:
             raise LogError(
-                f"{lines.name}, line {filled[0] + 1}: --columns names {len(given)} columns, but "
+                f"{lines.name}, line {filled[0] + 1}: --columns names {counted(len(given), 'column')}, but "
                 f"{quoted(head[filled[0]].strip())} does not split into as many. --sep gives the separator"
             )
         lines.unread(head)
@@ -167,7 +168,7 @@ def _parse_irregular(
 def _cause(line: str, fields: list[str] | None, width: int) -> str:
     if not fields and len(line) > csv.field_size_limit():
         return f"a value is longer than the limit of {csv.field_size_limit():,} characters"
-    cause = "a quote is never closed" if fields is None else f"expected {width} fields, found {len(fields)}"
+    cause = "a quote is never closed" if fields is None else f"expected {counted(width, 'field')}, found {len(fields)}"
     return f"{cause} in {quoted(line.strip(), 200)}"
 
 

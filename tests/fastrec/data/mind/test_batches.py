@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastrec.data.mind import Clicks, Impressions, Split, synthetic_mind
-from fastrec.data.mind.packed import Packed, distinct
+from fastrec.data.mind.packed import Packed
+from fastrec_kernels.news import distinct
 from tests.support.mind import small_mind
 
 

@@ -144,7 +144,7 @@ def test_word_vectors_of_glove_and_word2vec(tmp_path, header):
         ("a 1,5 2\n", "line 1: expected 2"),
         ("a nan 2\n", "line 1: expected 2 finite"),
         ("a,1,2\n", "line 1: expected a word"),
-        ("z 1 2\n", "none of the 2 words"),
+        ("z 1 2\n", "none of the articles' words"),
         (b"1 2\na \x00\x00\x80\x3f\x00\x00\x00\x40", "not UTF-8 text"),
     ],
 )

@@ -26,7 +26,9 @@ CANDIDATES = [f"i{number}" for number in range(25)] + ["new", "never"]
 @pytest.fixture(scope="module", params=["din", "edin", "dinmp"])
 def run(request, tmp_path_factory):
     options = DinOptions.of(request.param, **SMALL)
-    return train_din(LOG, tmp_path_factory.mktemp("din") / "run", options, Settings(3, 16, 0.02))
+    return train_din(
+        LOG, tmp_path_factory.mktemp("din") / "run", options, Settings(epochs=3, batch_size=16, learning_rate=0.02)
+    )
 
 
 later_events = st.tuples(
@@ -139,7 +141,9 @@ def test_one_history_of_a_million_events_trains_and_predicts(tmp_path):
 @pytest.mark.parametrize("labelled", [False, True])
 def test_dinmp_learns_the_synthetic_logs_signal(tmp_path, labelled):
     log = synthetic_log(users=150, items=600, categories=20, mean_history=30, labelled=labelled)
-    run = train_din(log, tmp_path / "run", DinOptions.of("dinmp", hidden=(12, 6)), Settings(1, 64, 3e-3))
+    run = train_din(
+        log, tmp_path / "run", DinOptions.of("dinmp", hidden=(12, 6)), Settings(batch_size=64, learning_rate=3e-3)
+    )
     assert evaluate(run, log)["auc"] > 0.7
 
 

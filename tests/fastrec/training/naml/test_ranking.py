@@ -42,11 +42,6 @@ def test_equal_scores_are_not_ranked_by_position():
     assert ranks[0].tolist() == ranks[1][::-1].tolist()
 
 
-def test_scores_that_are_not_finite_are_refused():
-    with pytest.raises(ValueError, match="not finite"):
-        ranking.rank_candidates(split_of([[0, 1]]), np.float32([1, np.nan]))
-
-
 def test_the_prediction_file_across_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(ranking, "IMPRESSIONS_PER_CHUNK", 2)
     split = split_of([[0, 1, 2], [3], [4, 5]])

@@ -1,0 +1,1 @@
+"""The optimiser's update of embedding tables."""
