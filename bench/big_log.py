@@ -8,7 +8,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -20,6 +19,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import typer
 
+if __name__ == "__main__":
+    root = Path(__file__).resolve().parents[1]
+    sys.path[:1] = [str(root), str(root / "kernels")]  # a plain checkout will do
+
+from bench.processes import run_module
 from fastrec import EventLog
 from fastrec.files import atomic_file
 
@@ -43,27 +47,13 @@ def generate(path: Path, events: int, text_ids: bool) -> None:
             writer.write_table(pa.table(columns, schema.names).cast(schema))
 
 
-def prepare(source: Path, store: Path) -> tuple[float, int]:
-    """Return the seconds and the peak resident bytes of the whole command."""
-    started = time.perf_counter()
-    command = ["-m", "fastrec", "prepare", str(source), "--category", "category", "--out", str(store)]
-    # The allocator settings of the other benchmarks keep freed memory, and a user's shell has none of them.
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("MALLOC_")}
-    process = subprocess.Popen([sys.executable, *command], env=environment)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        raise SystemExit(f"fastrec prepare ended with status {process.returncode}")
-    return time.perf_counter() - started, usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-
-
 def measure(folder: Path, events: int, text_ids: bool) -> dict[str, float]:
     source = folder / f"events-{events}{'-text' * text_ids}.parquet"
     if not source.exists():
         generate(source, events, text_ids)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         store = Path(scratch) / "store"
-        seconds, peak = prepare(source, store)
+        prepared = run_module("fastrec", "prepare", source, "--category", "category", "--out", store)
         started = time.perf_counter()
         log = EventLog.open(store)
         open_seconds = time.perf_counter() - started
@@ -73,8 +63,8 @@ def measure(folder: Path, events: int, text_ids: bool) -> dict[str, float]:
             "events": events,
             "users": len(log.users),
             "items": len(log.items),
-            "prepare_seconds": round(seconds, 2),
-            "peak_gigabytes": round(peak / 1e9, 2),
+            "prepare_seconds": round(prepared.seconds, 2),
+            "peak_gigabytes": prepared.peak_gigabytes,
             "bytes_an_event": round(sum(file.stat().st_size for file in store.rglob("*")) / events, 2),
             "open_seconds": round(open_seconds, 3),
         }
