@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -64,7 +65,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     app.callback()(_root)
     app.add_typer(_group(TRAIN_COMMANDS), name="train", help="Train a model into a run folder.")
     try:
-        app(args=None if arguments is None else list(arguments), prog_name="fastrec")
+        app(args=_as_meant(sys.argv[1:] if arguments is None else arguments), prog_name="fastrec")
     except Exception as error:
         if os.environ.get("FASTREC_TRACEBACK") or not (isinstance(error, USER_ERRORS) or _out_of_memory(error)):
             raise
@@ -79,6 +80,14 @@ def program() -> None:
     if "WORLD_SIZE" not in os.environ:  # a process group's threads end only when it is collected
         atexit.register(gc.freeze)
     main()
+
+
+def _as_meant(arguments: Sequence[str]) -> list[str]:
+    """Catch what a shell lets through: an unset variable, which as a path is the working folder, and `--out=~/run`."""
+    for before, argument in zip(["fastrec", *arguments], arguments, strict=False):
+        if not argument or re.fullmatch(r"--[\w-]+=", argument):
+            raise ValueError(f"the value after {argument or before} is empty: is a shell variable not set?")
+    return [re.sub(r"^(--[\w-]+=)?~/", lambda at: f"{at[1] or ''}{os.path.expanduser('~')}/", a) for a in arguments]
 
 
 def _out_of_memory(error: Exception) -> bool:

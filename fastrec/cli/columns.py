@@ -49,7 +49,7 @@ def with_columns(command: Callable[..., None]) -> Callable[..., None]:
     def parse_columns(**options: Any) -> None:
         given = {name: value for name in _OPTIONS if (value := options.pop(name))}
         if "items" in given:  # a run remembers this path, and may be used from another folder
-            given["items"] = os.path.abspath(os.path.expanduser(given["items"]))
+            given["items"] = os.path.abspath(given["items"])
         command(**options, columns=Columns(**given))
 
     keyword = inspect.Parameter.KEYWORD_ONLY

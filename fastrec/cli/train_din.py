@@ -137,6 +137,8 @@ def _groups(text: str | None) -> Any:
         return None
     if text.strip().removeprefix("-").isdecimal():
         return int(text)
+    if not Path(text).is_file():
+        raise FileNotFoundError(f"--category-groups takes a number or a JSON file, and {text} is neither")
     try:
         return json.loads(Path(text).read_bytes())
     except ValueError as error:

@@ -93,7 +93,7 @@ class Loop:
         if not math.isfinite(value):
             raise ValueError(
                 f"{name} is {value} by step {self.progress.step}: train into a new folder with a lower --lr. "
-                "This run keeps its last checkpoint"
+                "A checkpoint from before that is kept"
             )
 
     def validate(self) -> bool:

@@ -3,10 +3,11 @@
 import json
 import math
 import zlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
@@ -15,6 +16,8 @@ from torch import Tensor, nn
 
 from fastrec import __version__
 from fastrec.files import PathLike, atomic_file, atomic_folder
+
+Stored = TypeVar("Stored")
 
 FORMAT = "fastrec-run"
 FORMAT_VERSION = 1
@@ -47,29 +50,34 @@ class Run:
     def open(cls, path: PathLike) -> "Run":
         path = Path(path)
         if not cls.exists(path):
-            raise FileNotFoundError(f"{path} is not a run: it has no {MANIFEST}. Give the --out of `fastrec train`")
-        manifest = read_json(path / MANIFEST)
-        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-            raise ValueError(f"{path / MANIFEST} does not describe a fastrec run")
-        try:
+            cause = f"it has no {MANIFEST}" if path.is_dir() else "there is no such folder"
+            raise FileNotFoundError(f"{path} is not a run: {cause}. Give the --out of `fastrec train`")
+        with reading_json(path / MANIFEST) as manifest:
+            if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+                raise ValueError(f"{path / MANIFEST} does not describe a fastrec run")
             if manifest["version"] > FORMAT_VERSION:
                 raise ValueError(
                     f"{path} has run format {manifest['version']}, and this release reads up to {FORMAT_VERSION}: "
                     "upgrade fastrec"
                 )
-            return cls(path, manifest["model"], manifest["config"], manifest["training"])
-        except (KeyError, TypeError) as error:
-            raise ValueError(f"{path / MANIFEST} is damaged: {error!r}") from None
+            return cls(path, manifest["model"], {**manifest["config"]}, {**manifest["training"]})
 
     @staticmethod
     def exists(path: PathLike) -> bool:
         return (Path(path) / MANIFEST).is_file()
 
+    def stored(self, name: str, kind: Callable[..., Stored]) -> Stored:
+        """Rebuild a part of `config`."""
+        with reading_json(self.path / MANIFEST) as manifest:
+            return kind(**manifest["config"][name])
+
     @property
     def history(self) -> list[dict[str, float]]:
         """One record per validation: step, epoch, mean training loss and the task's metrics."""
-        records = read_json(self.path / HISTORY) if (self.path / HISTORY).exists() else []
-        return [{name: math.nan if value is None else value for name, value in row.items()} for row in records]
+        if not (self.path / HISTORY).exists():
+            return []
+        with reading_json(self.path / HISTORY) as records:
+            return [{name: math.nan if value is None else value for name, value in row.items()} for row in records]
 
     def save_history(self, history: list[dict[str, float]]) -> None:
         """JSON has no NaN, so a metric that is undefined becomes null."""
@@ -126,11 +134,17 @@ def write_json(path: Path, value: Any) -> None:
         draft.write_text(json.dumps(value, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
-def read_json(path: Path) -> Any:
+@contextmanager
+def reading_json(path: Path) -> Iterator[Any]:
+    """Yield the file's content. Whatever shows inside the block that it has the wrong shape is blamed on the file."""
     try:
-        return json.loads(path.read_text(encoding="utf-8"))
+        content = json.loads(path.read_text(encoding="utf-8"))
     except ValueError as error:
         raise ValueError(f"{path} is damaged: {error}") from None
+    try:
+        yield content
+    except (AttributeError, KeyError, TypeError) as error:
+        raise ValueError(f"{path} is damaged, or from a newer release: {error!r}") from None
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

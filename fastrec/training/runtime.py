@@ -94,13 +94,15 @@ class Runtime:
         parts = [part for part in parts if part is not None]
         whole = np.concatenate(parts) if parts else np.empty(0, np.float32)
         if not np.isfinite(whole).all():
-            raise ValueError("the model's outputs are not finite: its training diverged, or its file is damaged")
+            raise ValueError(
+                "the model's outputs are not finite: train it with a lower --lr, unless its file is damaged"
+            )
         return whole
 
 
 def choose_device(name: str) -> torch.device:
     """`auto` is a GPU where there is one. Under torchrun, `cuda` is the GPU numbered like the local rank."""
-    if name == "auto":
+    if name.lower() == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name.lower())
@@ -112,5 +114,5 @@ def choose_device(name: str) -> torch.device:
     present = torch.accelerator.device_count() if accelerator and accelerator.type == device.type else 0
     index = int(os.environ.get("LOCAL_RANK", "0")) if device.index is None else device.index
     if index >= present:
-        raise ValueError(f"device {device.type}:{index} is not available: PyTorch sees {present} of that kind")
+        raise ValueError(f"device {device.type}:{index} is not available: torch {torch.__version__} sees {present}")
     return torch.device(device.type, index)

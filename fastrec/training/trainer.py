@@ -1,6 +1,11 @@
 """Starts a run in a new folder, or continues one with the same data and options."""
 
 import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -13,12 +18,14 @@ from fastrec.training.step import Stepper
 from fastrec.training.task import Task
 
 
-def check_destination(out: PathLike, resume: bool) -> None:
+def check_destination(out: PathLike, model: str, resume: bool) -> None:
     """Refuse to overwrite. Call it before reading the data, too, so that the refusal is quick."""
     if not Run.exists(out):
         require_vacant(out, "it is not a run, so choose another --out")
     elif not resume:
         raise FileExistsError(f"{out} already holds a run: continue it with --resume, or choose another --out")
+    elif (stored := Run.open(out).model) != model:
+        raise ValueError(f"cannot resume {out} as {model}: it holds a {stored} model")
 
 
 def train(task: Task, out: PathLike, settings: Settings, runtime: Runtime | None = None, resume: bool = False) -> Run:
@@ -26,36 +33,49 @@ def train(task: Task, out: PathLike, settings: Settings, runtime: Runtime | None
     runtime = runtime or Runtime()
     if task.samples == 0:
         raise ValueError("the data holds no training samples")
-    check_destination(out, resume)
+    check_destination(out, task.name, resume)
     torch.manual_seed(settings.seed)
     stepper = Stepper(task.build_model(), task.loss, settings.learning_rate, runtime)
-    run = _open_run(task, out, settings, runtime)
-    Loop(task, run, Schedule(settings, task.samples, runtime), stepper).finish()
-    return run
-
-
-def _open_run(task: Task, out: PathLike, settings: Settings, runtime: Runtime) -> Run:
+    schedule = Schedule(settings, task.samples, runtime)
     training = {
         "samples": task.samples,
-        "total_batch_size": settings.batch_size * runtime.ranks,
+        "total_batch_size": schedule.total_batch_size,
         "learning_rate": settings.learning_rate,
         "decay": settings.decay,
         "seed": settings.seed,
     }
+    with _opened_run(task, out, training, runtime) as run:
+        _check_unchanged(run, {**task.config, **training})
+        Loop(task, run, schedule, stepper).finish()
+    return run
+
+
+@contextmanager
+def _opened_run(task: Task, out: PathLike, training: dict[str, Any], runtime: Runtime) -> Iterator[Run]:
+    """A new run that fails before it saves anything is taken back, so that the corrected command finds `out` free."""
     found = runtime.gather(Run.exists(out))  # also holds the first rank back until all have looked
+    created = []
     if runtime.rank == 0 and not found[0]:
-        Run.create(out, task.name, task.config, training, task.write_assets)
+        created = sorted(Run.create(out, task.name, task.config, training, task.write_assets).path.iterdir())
+    elif runtime.rank == 0:
+        remove_abandoned_drafts(Path(out))
     runtime.barrier()
     if not all(runtime.gather(Run.exists(out))):
         raise FileNotFoundError(f"{out} is not visible to every rank: put it on a shared file system")
-    run = Run.open(out)
-    stored = flatten({"model": run.model, **run.config, **run.training})
-    given = flatten(json.loads(json.dumps({"model": task.name, **task.config, **training})))
+    try:
+        yield Run.open(out)
+    except BaseException:
+        if created and sorted(Path(out).iterdir()) == created:
+            shutil.rmtree(Path(out).resolve())
+        raise
+
+
+def _check_unchanged(run: Run, options: dict[str, Any]) -> None:
+    stored, given = flatten(run.config | run.training), flatten(json.loads(json.dumps(options)))
     changes = [
-        f"{key} was {stored[key]}, and is now {given.get(key)}" for key in stored if stored[key] != given.get(key)
+        f"{key} differs" if key.endswith("checksum") else f"{key} was {stored[key]}, and is now {given.get(key)}"
+        for key in stored
+        if stored[key] != given.get(key)
     ]
     if changes:
-        raise ValueError(f"cannot resume {out} with other data or options: {'; '.join(changes)}")
-    if runtime.rank == 0:
-        remove_abandoned_drafts(run.path)
-    return run
+        raise ValueError(f"cannot resume {run.path} with other data or options: {'; '.join(changes)}")

@@ -44,9 +44,11 @@ def _is_missing(value: Any) -> bool:
 
 def as_text(values: Any) -> pa.Array:
     """Spell ids as text. pandas keeps integers with gaps as floats, so 7.0 is the id 7."""
-    ids = as_arrow(values)
+    if isinstance(values, list) and set(map(type, values)) == {str}:  # a request being served, where 0.1 ms counts
+        return pa.array(values, TEXT)
+    ids = values if isinstance(values, pa.Array) and values.type == TEXT else as_arrow(values)
     if not pa.types.is_floating(ids.type):
-        return ids.cast(TEXT)
+        return ids if ids.type == TEXT else ids.cast(TEXT)
     numbers = ids.to_numpy(zero_copy_only=False)
     rounded = np.abs(numbers) >= 2.0 ** (np.finfo(numbers.dtype).nmant + 1)
     if rounded.any():

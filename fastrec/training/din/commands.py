@@ -11,11 +11,11 @@ from fastrec.data.events import Columns, EventLog, read_samples, synthetic_log
 from fastrec.files import PathLike
 from fastrec.models.din import DinOptions
 from fastrec.progress import counted, say
-from fastrec.training.din.output import SCORE, write_scores
+from fastrec.training.din.output import SCORE, check_name, write_scores
 from fastrec.training.din.periods import Periods, check_period
-from fastrec.training.din.recommender import Recommender, stored
+from fastrec.training.din.recommender import Recommender
 from fastrec.training.din.task import SOURCE_FILE, DinTask
-from fastrec.training.run import Run, read_json
+from fastrec.training.run import Run, reading_json
 from fastrec.training.runtime import Runtime
 from fastrec.training.schedule import Settings
 from fastrec.training.trainer import check_destination, train
@@ -35,7 +35,7 @@ def train_din(
     resume: bool = False,
 ) -> Run:
     """Train the model that `options` names. `data` is an `EventLog`, or what `columns` reads; None is synthetic."""
-    check_destination(out, resume)
+    check_destination(out, options.model, resume)
     columns = columns or Columns()
     if data is None and columns != Columns():
         raise ValueError("the options for a log's columns need --data")
@@ -54,7 +54,7 @@ def evaluate(
 ) -> dict[str, float]:
     """Metrics on one period of the log. The periods start where they did in training, whatever the log holds now."""
     check_period(period)
-    log, periods = _read_as_trained(run, data, columns)[0], stored(run, "periods", Periods)
+    log, periods = _read_as_trained(run, data, columns)[0], run.stored("periods", Periods)
     rows = periods.rows(log, period)
     if not len(rows):
         raise ValueError(
@@ -73,12 +73,13 @@ def predict(
     samples: Any = None,
 ) -> None:
     """Write the rows of `samples`, in order, each with its click probability given the histories in `data`."""
+    check_name(Path(out))
     if samples is None and data is not None:
         raise ValueError("give --samples, a file with the user, item and time of each row to score")
     log, columns = _read_as_trained(run, data, columns)
     recommender = Recommender.open(run, log, runtime)
     if samples is None:
-        samples = _test_rows(log, stored(run, "periods", Periods))
+        samples = _test_rows(log, run.stored("periods", Periods))
     # A row that was skipped would leave the output out of step with the samples.
     columns = replace(columns, skip_malformed=False)
     table, rows, ids = read_samples(samples, log, columns, recommender.builder.tables.features)
@@ -96,12 +97,14 @@ def predict(
 
 def _read_as_trained(run: Run, data: Any, given: Columns | None) -> tuple[EventLog, Columns]:
     """Read a log with the columns that the run was trained with, changed by those given now."""
-    source = read_json(run.path / SOURCE_FILE)
-    if data is None and not source.get("synthetic"):
+    with reading_json(run.path / SOURCE_FILE) as source:
+        synthetic, labelled = source.get("synthetic"), source.get("labelled")
+        trained_with = Columns(**source.get("columns", {}))
+    if data is None and not synthetic:
         raise ValueError("give --data, the event log that holds the histories")
-    columns = (given or Columns()).over(Columns(**source.get("columns", {})))
+    columns = (given or Columns()).over(trained_with)
     log = _read(data, columns)
-    if source.get("labelled") and not log.labelled and not isinstance(data, EventLog):
+    if labelled and not log.labelled and not isinstance(data, EventLog):
         raise ValueError("the run was trained on labelled rows: give --label, or the negatives would count as events")
     return log, columns
 

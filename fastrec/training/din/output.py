@@ -12,13 +12,19 @@ from fastrec.files import atomic_file
 from fastrec.progress import say
 
 SCORE = "score"
+ENDINGS = (".csv", ".tsv", ".csv.gz", ".tsv.gz", ".parquet")
 # What a spreadsheet would run. Numbers, and ids such as -4xQ_z or @name, cannot call anything and stay as they are.
 FORMULA = r"^\s*(=|[-+@].*[^\pL\pN_.,\-])"
 SIGNED_NUMBER = r"^\s*[-+][\d.,]+([eE][-+]?\d+)?\s*$"
 
 
+def check_name(path: Path) -> None:
+    """The name chooses the format, so one that promises another is refused."""
+    if not path.name.lower().endswith(ENDINGS):
+        raise ValueError(f"the name of the scores must end in one of {', '.join(ENDINGS)}, unlike {path}")
+
+
 def write_scores(path: Path, samples: pa.Table, scores: np.ndarray) -> None:
-    """Parquet for a name that ends in .parquet, tab-separated for .tsv, and otherwise CSV. A further .gz compresses."""
     table, name = samples.append_column(SCORE, pa.array(scores)), path.name.lower()
     with atomic_file(path) as draft:
         if name.endswith(".parquet"):

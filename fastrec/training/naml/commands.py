@@ -34,7 +34,7 @@ def train_naml(
     resume: bool = False,
 ) -> Run:
     """Train on `data`/train and validate on `data`/dev. With `word_vectors`, their width replaces `options.dim`."""
-    check_destination(out, resume)
+    check_destination(out, NamlTask.name, resume)
     if word_vectors is not None and not Path(word_vectors).is_file():
         raise FileNotFoundError(f"{word_vectors} is not a file")
     options = options or NamlOptions()
@@ -63,6 +63,8 @@ def evaluate(run: Run, data: PathLike | None = None, *, runtime: Runtime) -> dic
 
 
 def predict(run: Run, out: Path, data: PathLike | None = None, *, runtime: Runtime) -> None:
+    if Path(out).suffix.lower() != ".txt":
+        raise ValueError(f"the name of MIND's prediction file must end in .txt, unlike {out}")
     model, lexicon, options = load_model(run, runtime)
     split = _held_out(run, data, lexicon, options, labels=False)
     scores = Scorer(model, split.articles, runtime)(split.impressions.history, split.impressions.candidates)
@@ -85,6 +87,8 @@ def _read_training_data(data: Path, options: NamlOptions) -> tuple[Lexicon, Spli
     if folder == data and not find_file(data, BEHAVIORS_FILE):
         raise FileNotFoundError(f"{data} must hold train/ and dev/, each with news.tsv and {BEHAVIORS_FILE}")
     lexicon, articles = Lexicon.fit(read_news(folder), options.title_length, options.body_length, options.min_count)
+    if options.min_count > 1 and not lexicon.words:
+        raise ValueError(f"no word occurs {options.min_count:,} times in the training articles: lower --min-count")
     training = Split(articles, read_impressions(folder, articles.ids, options.history_length))
     if dev_folder is None:
         say(f"{data} has no dev/: training without validation")

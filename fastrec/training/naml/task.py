@@ -13,7 +13,7 @@ from fastrec.data.mind.vectors import WordVectors
 from fastrec.models.naml import NAML, click_loss
 from fastrec.training.naml.ranking import rank_candidates, ranking_metrics
 from fastrec.training.naml.scoring import Scorer
-from fastrec.training.run import Run, checksum, read_json, write_json
+from fastrec.training.run import Run, checksum, reading_json, write_json
 from fastrec.training.runtime import Runtime
 
 LEXICON_FILE = "lexicon.json"
@@ -105,10 +105,9 @@ def load_model(run: Run, runtime: Runtime) -> tuple[NAML, Lexicon, NamlOptions]:
     """The run's model, on the device and in evaluation mode."""
     if run.model != NamlTask.name:
         raise ValueError(f"{run.path} holds a {run.model} model, not NAML")
-    try:
-        options, lexicon = NamlOptions(**run.config["options"]), Lexicon(**read_json(run.path / LEXICON_FILE))
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{run.path} is damaged: {error!r}") from None
+    with reading_json(run.path / LEXICON_FILE) as words:
+        lexicon = Lexicon(**words)
+    options = run.stored("options", NamlOptions)
     with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
         model = options.build_model(lexicon)
     run.load_weights(model)

@@ -149,8 +149,15 @@ def test_two_ranks_match_one(run, log, tmp_path):
         ("evaluate {run} --data {log} --period dev", "unknown period"),
         ("evaluate {run} --data {early}", "--period all"),
         ("evaluate {broken} --data {log}", "tables.arrow"),
-        ("predict {run} --data {log} --out {new}", "give --samples"),
-        ("predict {run} --data {log} --samples {early} --out {new}", "named 'score'"),
+        ("predict {run} --data {log} --out {new}.csv", "give --samples"),
+        ("predict {run} --data {log} --samples {early} --out {new}.csv", "named 'score'"),
+        ("predict {run} --data {log} --samples {log} --out {new}.xlsx", "must end in one of .csv"),
+        ("predict {run} --data {log} --samples {log} --out -", "must end in one of .csv"),
+        ("predict {run} --data {early} --samples {log} --out {early} --overwrite", "the log itself"),
+        ("train din --out {run} --resume", "as din: it holds a dinmp model"),
+        ("train din --data {run} --out {new}", ".safetensors files are not read"),
+        ("train din --data {early} --user 0 --item 1 --time 2 --out {new}", "all names with --columns"),
+        ("train dinmp --category-groups a,b --out {new}", "a number or a JSON file"),
     ],
 )
 def test_a_mistake_gets_a_message_and_writes_nothing(run, log, tmp_path, command, message):
@@ -161,4 +168,4 @@ def test_a_mistake_gets_a_message_and_writes_nothing(run, log, tmp_path, command
     result = fastrec(*(word.format(**paths) for word in command.split()))
     assert result.code == 1
     assert message in result.err.rpartition("Error: ")[2]
-    assert not paths["new"].exists()
+    assert not list(tmp_path.glob("new*"))

@@ -38,6 +38,37 @@ def test_weights_that_are_not_finite_give_no_metrics(evaluation):
     assert "not finite" in refusal(*command)
 
 
+@pytest.mark.parametrize("content", ["", "[]", '{"columns": {"new": 1}}'])
+def test_a_damaged_file_of_a_run_is_named(evaluation, content):
+    run, command = evaluation
+    for name in {"run.json", "source.json", "lexicon.json"} & {path.name for path in run.iterdir()}:
+        whole = (run / name).read_bytes()
+        (run / name).write_text(content)
+        assert str(run / name) in refusal(*command)
+        (run / name).write_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("command", "place"),
+    [
+        (("prepare", ""), "prepare"),
+        (("train", "din", "--label", ""), "--label"),
+        (("train", "naml", "--data="), "--data="),
+    ],
+)
+def test_an_unset_shell_variable_is_neither_a_path_nor_ignored(tmp_path, command, place):
+    assert f"after {place} is empty" in refusal(*command, "--out", tmp_path)
+
+
+def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for variable in "HOME", "USERPROFILE":
+        monkeypatch.setenv(variable, str(tmp_path / "home"))
+    run = shutil.copytree(NAML / "run", tmp_path / "home" / "run")
+    assert fastrec("predict", "~/run", "--data", NAML / "data", "--out=~/ranks.txt").code == 0
+    assert (run.parent / "ranks.txt").exists()
+
+
 def test_check_does_not_compare_the_reference_with_itself():
     with package.backend("reference"):
         assert "nothing to check" in refusal("check")

@@ -114,6 +114,10 @@ def test_with_no_data_it_is_synthetic_and_says_so(tmp_path):
         ("train naml --out {new} --word-vectors {new}", "is not a file"),
         ("train naml --data {new} --out {run}/run.json/a/b", "run.json is not a folder"),
         ("predict {run} --data {new} --out {run}/run.json/a", "run.json is not a folder"),
+        ("train naml --data {mind} --out {new} --min-count 9999", "lower --min-count"),
+        ("train naml --data {mind} --out {new} --dim 12 --filters 17 --lr 1e30", "lower --lr"),
+        ("predict {run} --data {mind} --out {new}.zip", "must end in .txt"),
+        ("evaluate {new}", "no such folder"),
         ("evaluate {mind}", "is not a run"),
         ("evaluate {run}", "give --data"),
         ("evaluate {run} --data {mind}/test", "has no label"),
@@ -125,7 +129,7 @@ def test_a_mistake_gets_one_line_and_writes_nothing(run, mind, tmp_path, command
     result = fastrec(*(word.format(run=run, mind=mind, new=tmp_path / "new") for word in command.split()))
     assert result.code == 1
     assert message in result.err.splitlines()[-1]
-    assert not (tmp_path / "new").exists()
+    assert not list(tmp_path.glob("new*"))
 
 
 def test_running_out_of_memory_gets_one_line(mind, tmp_path, monkeypatch):

@@ -35,7 +35,9 @@ def test_an_interrupted_run_resumes_to_the_same_result(tmp_path, die_at_batch):
     whole = train(ToyTask(dropout=0.3), tmp_path / "whole", SETTINGS)
     with pytest.raises(KeyboardInterrupt):
         train(ToyTask(dropout=0.3, die_at_batch=die_at_batch), tmp_path / "cut", SETTINGS)
-    (tmp_path / "cut" / ".checkpoint.safetensors.1234abcd.partial").mkdir()
+    assert (tmp_path / "cut").exists() == (die_at_batch > 2)  # only a run that has saved something stays
+    if die_at_batch > 2:
+        (tmp_path / "cut" / ".checkpoint.safetensors.1234abcd.partial").mkdir()
     task = ToyTask(dropout=0.3)
     resumed = train(task, tmp_path / "cut", SETTINGS, resume=True)
     assert 0 <= len(task.seen) - (16 - die_at_batch) <= 1

@@ -19,7 +19,7 @@ __all__ = ["Chunk", "Request", "Source"]
 
 PARQUET = (".parquet", ".parq", ".pq")
 JSON_LINES = (".jsonl", ".ndjson", ".json")
-UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".xz", ".7z", ".feather", ".pkl")
+UNREADABLE = (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".xz", ".7z", ".feather", ".pkl", ".bin", ".safetensors")
 
 
 class Source:
@@ -52,6 +52,8 @@ class Source:
 
 
 def _find_files(pattern: str) -> list[Path]:
+    if not pattern:  # which as a path is the working folder
+        raise LogError("the path is empty")
     path = Path(pattern).expanduser()
     matches = [path]
     if not path.exists():  # so that log[1].csv is a name, not a pattern

@@ -87,7 +87,8 @@ def _read_header(lines: Lines, request: Request) -> tuple[Dialect, list[str], di
             )
         lines.unread(head)
         return fitting[0][1], list(given), request.locate(given, f"{lines.name} (--columns)")
-    if len(missing) == len(set(request.required)):
+    # A position given in place of a name is often some row's value too, which does not make that row a header.
+    if len(missing) == len(set(request.required)) or any(map(str.isdecimal, missing)):
         raise LogError(
             f"{lines.name}, line {filled[0] + 1}: found no header with the columns {listed(missing)}; the file starts "
             f"with {quoted(head[filled[0]].strip(), 200)}. Give its own names with --user, --item and --time, its "
