@@ -4,6 +4,7 @@ python -m fastrec.checking.ahead_of_time compile ARCH FOLDER
 python -m fastrec.checking.ahead_of_time judge FOLDER
 """
 
+import inspect
 import json
 import pkgutil
 from collections.abc import Callable
@@ -43,9 +44,11 @@ def all_kernels() -> set[str]:
     for module in pkgutil.walk_packages(fastrec_kernels.__path__, "fastrec_kernels."):
         if ".gpu" in module.name:
             for name, value in vars(import_module(module.name)).items():
-                if any(mark in getattr(value, "src", "") for mark in ("tl.program_id", "= own_tile(")):
+                source = inspect.getsource(value.fn) if hasattr(value, "fn") else ""  # compiled or interpreted
+                if any(mark in source for mark in ("tl.program_id", "= own_tile(")):
                     found.add(name)
-    return found - {"own_tile"}
+    found.remove("own_tile")  # which also fails if this search stops finding anything
+    return found - {"own_columns"}
 
 
 @app.command("compile")

@@ -5,13 +5,14 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrec_kernels.gpu.launch import blocks, cover, launch, precision
+from fastrec_kernels.gpu.launch import blocks, card, cover, launch, precision
 from fastrec_kernels.gpu.settings import tile
 from fastrec_kernels.gpu.spans import Spans, enter_span, merge, new_pieces
 from fastrec_kernels.gpu.tiles import (
     exp_below,
     load_tile,
     load_vector,
+    own_columns,
     own_tile,
     places,
     reciprocal,
@@ -23,8 +24,11 @@ from fastrec_kernels.rows import Rows
 
 
 @triton.jit
-def _tanh(z: tl.tensor, EXACT: tl.constexpr) -> tl.tensor:
-    if EXACT:
+def _tanh(z: tl.tensor, dtype: tl.constexpr, NVIDIA: tl.constexpr) -> tl.tensor:
+    """As exact as `dtype` can hold."""
+    if NVIDIA and dtype == tl.bfloat16:
+        tanh = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [z], tl.float32, is_pure=True, pack=1)
+    elif dtype == tl.float32:
         small = tl.exp(-2.0 * tl.abs(z))
         tanh = 1.0 - 2.0 * small / (1.0 + small)
         series = z + z * z * z * (z * z * (2.0 / 15.0 - z * z * (17.0 / 315.0)) - 1.0 / 3.0)  # near 0, that cancels
@@ -56,6 +60,7 @@ def _additive_pool(
     DEPTH: tl.constexpr,
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
+    NVIDIA: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
     start, end, sequence = enter_span(offsets_ptr, batch, program, ROWS)
@@ -64,18 +69,19 @@ def _additive_pool(
     at = places(index_ptr, rows, valid)
 
     scores = tl.zeros([ROWS], tl.float32)
-    for lowest in range(0, H, UNITS):
+    for lowest in tl.range(0, H, UNITS, disable_licm=True):
         units = lowest + tl.arange(0, UNITS)
         z = tl.zeros([ROWS, UNITS], tl.float32)
         for left in range(0, D, DEPTH):
             depth = left + tl.arange(0, DEPTH)
             weight = load_tile(weight_ptr, units, units < H, depth, D)
             z = tl.dot(load_tile(x_ptr, at, valid, depth, D), tl.trans(weight), z, input_precision=PRECISION)
-        hidden = _tanh(z + load_vector(bias_ptr, units, H)[None, :], x_ptr.dtype.element_ty == tl.float32)
+        hidden = _tanh(z + load_vector(bias_ptr, units, H)[None, :], x_ptr.dtype.element_ty, NVIDIA)
+        # 0 * z turns an infinite row's score into NaN, by which it is known below.
+        hidden += 0.0 * z
+        scores += tl.sum(hidden * load_vector(query_ptr, units, H)[None, :], 1)
         if hidden_ptr is not None:
             store_tile(hidden_ptr, rows, valid, units, H_STORED, hidden)
-        # 0 * z turns an infinite row's score into NaN, by which it is known below.
-        scores += tl.sum(hidden * load_vector(query_ptr, units, H)[None, :] + 0.0 * z, 1)
     if keep_ptr is not None:
         scores = tl.where(tl.load(keep_ptr + rows, mask=valid, other=0) != 0, scores, -float("inf"))
     tl.store(scores_ptr + rows, scores, mask=valid)
@@ -114,8 +120,8 @@ def additive_pool(
         (spans.programs,),
         *(*rows[:3], weight.to(rows.values.dtype), bias, query, keep, hidden, scores, pieces, lse, rows.batch),
         *(rows.dim, width, width if hidden is None else hidden.shape[1]),
-        *(shape.rows, cover(width, shape.columns), cover(rows.dim, shape.depth), cover(rows.dim, 64)),
-        precision(rows.values),
+        *(shape.rows, cover(width, shape.columns), cover(rows.dim, shape.depth), cover(rows.dim, shape.waves or 64)),
+        *(precision(rows.values), card(scores.device).is_nvidia),
         **shape.options,
     )
     pooled, lse = merge(rows, spans, pieces, lse, softmax=True)
@@ -192,20 +198,24 @@ def _additive_rows_backward(
     H_STORED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LAST: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """d_x = d_z @ weight + the row's softmax weight * d_pooled"""
-    rows, columns = own_tile(D, ROWS, COLUMNS)
+    rows, _ = own_tile(D, ROWS, COLUMNS)
     valid = rows < size
     sequence, weights = places(sequence_ptr, rows, valid), tl.load(weights_ptr + rows, mask=valid, other=0.0)
-    d_x = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for lowest in range(0, H, DEPTH):
-        units = lowest + tl.arange(0, DEPTH)
-        d_z = load_tile(d_z_ptr, rows, valid, units, H_STORED)
-        d_x = tl.dot(d_z, load_tile(weight_ptr, units, units < H, columns, D), d_x, input_precision=PRECISION)
-    d_x += weights[:, None] * load_tile(d_pooled_ptr, sequence, valid, columns, D)
-    store_tile(d_x_ptr, places(d_index_ptr, rows, valid), valid, columns, D, d_x)
+    for narrow in tl.static_range(1 + (LAST < COLUMNS)):
+        mine, columns = own_columns(D, COLUMNS, LAST if narrow else COLUMNS)
+        if mine:
+            d_x = tl.zeros([ROWS, columns.shape[0]], tl.float32)
+            for lowest in range(0, H, DEPTH):
+                units = lowest + tl.arange(0, DEPTH)
+                d_z = load_tile(d_z_ptr, rows, valid, units, H_STORED)
+                d_x = tl.dot(d_z, load_tile(weight_ptr, units, units < H, columns, D), d_x, input_precision=PRECISION)
+            d_x += weights[:, None] * load_tile(d_pooled_ptr, sequence, valid, columns, D)
+            store_tile(d_x_ptr, places(d_index_ptr, rows, valid), valid, columns, D, d_x)
 
 
 def additive_pool_backward(
@@ -236,12 +246,11 @@ def additive_pool_backward(
     )
     if d_rows is not None:
         shape = tile("additive_rows", x)
-        grid, sides = shape.over(rows.size, rows.dim)
         launch(
             _additive_rows_backward,
-            grid,
+            shape.over(rows.size, rows.dim)[0],
             *(d_z, weight.to(x.dtype), sequence, weights, d_pooled, *d_rows[:2], rows.size, *sizes),
-            *(*sides, cover(width, shape.depth), precision(x)),
+            *(shape.rows, *shape.sides(rows.dim), cover(width, shape.depth), precision(x)),
             **shape.options,
         )
     d_bias, d_query = sums.sum(0)

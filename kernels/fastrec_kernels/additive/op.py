@@ -49,7 +49,7 @@ def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wa
     rows = Rows(*x[:4]).lean()
     d_pooled, d_lse, d_scores = gradients
     d_pooled = torch.zeros_like(outputs[0]) if d_pooled is None else d_pooled
-    d_rows = new_gradient(rows) if "values" in wanted else None
+    d_rows = new_gradient(rows, x.backend) if "values" in wanted else None
     d_weight, d_bias, d_query = kernels("additive", x.backend).additive_pool_backward(
         rows, x.weight, x.query, *outputs, d_pooled, d_lse, d_scores, d_rows
     )

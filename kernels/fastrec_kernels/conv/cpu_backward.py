@@ -128,7 +128,7 @@ def conv_backward(
             d_rows = Rows(floats(*rows.values.shape).zero_(), torch.from_numpy(words), rows.offsets)
     else:
         words, offsets, members = index, np.arange(rows.size + 1), NO_INDEX
-        costs, d_rows = offsets, new_gradient(rows) if want_values else None
+        costs, d_rows = offsets, new_gradient(rows, "numba") if want_values else None
     count = len(offsets) - 1
     tasks = task_count(window * (2 * product_nanoseconds(count, dim, filters) + rows.size * filters / 4))
     d_weights = floats(tasks if want_weight else 0, dim, window * filters).numpy()

@@ -63,7 +63,7 @@ def conv_backward(
         if want_weight:
             d_taps = (d_z.T @ _gather(rows, neighbours, window, dtype, before)).unflatten(1, (window, -1)).mT
         if want_values:
-            d_rows = new_gradient(rows, dtype)
+            d_rows = new_gradient(rows, "triton", dtype)
             _tap_matmul(d_z, neighbours, mirrored, -1, _padded(weight.permute(2, 1, 0), dtype), None, d_rows, before)
             d_values = collect_gradient(rows, d_rows, "triton")
     return d_values, None if d_taps is None else d_taps[:filters, :dim], d_bias
@@ -106,13 +106,12 @@ def _tap_matmul(
     dropout: tuple,
 ) -> None:
     shape, (window, width, depth) = tile("tap_matmul", x), taps.shape
-    grid, sides = shape.over(x.shape[0], width)
     launch(
         gpu_taps.tap_matmul,
-        grid,
+        shape.over(x.shape[0], width)[0],
         *(x, neighbours, taps, bias, *out[:2], x.shape[0], *dropout),
         *(depth, width, window, 1 if neighbours is None else neighbours.shape[1], first, step),
-        *(*sides, cover(depth, shape.depth), precision(x)),
+        *(shape.rows, *shape.sides(width), cover(depth, shape.depth), precision(x), shape.waves > 0 and window <= 4),
         **shape.options,
     )
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from fastrec_kernels.conv.gpu_dropout import drop
-from fastrec_kernels.gpu.tiles import add_tile, load_tile, load_vector, own_tile, places, store_tile
+from fastrec_kernels.gpu.tiles import add_tile, load_tile, load_vector, own_columns, own_tile, places, store_tile
 from fastrec_kernels.rows.gpu import find_runs, sum_runs
 
 
@@ -74,23 +74,37 @@ def tap_matmul(
     STEP: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LAST: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
+    HOIST: tl.constexpr,
 ) -> None:
     """out[n] = dropout(the sum over t of weight[t] @ x[tap t of n]); with a bias, also bias and ReLU before that."""
-    rows, columns = own_tile(F, ROWS, COLUMNS)
+    rows, _ = own_tile(F, ROWS, COLUMNS)
     valid = rows < size
     steps: tl.constexpr = (K + DEPTH - 1) // DEPTH
-    z = tl.zeros([ROWS, COLUMNS], tl.float32)
-    for step in range(TAPS * steps):  # one loop, so that the pipeline does not drain between taps
-        tap, depth = step // steps, step % steps * DEPTH + tl.arange(0, DEPTH)
-        source = _neighbour(table_ptr, rows, valid, FIRST + tap * STEP, SPAN)
-        weight = load_tile(weight_ptr, tap * F + columns, columns < F, depth, K)
-        z = tl.dot(load_tile(x_ptr, source, source >= 0, depth, K), tl.trans(weight), z, input_precision=PRECISION)
-    if bias_ptr is not None:
-        z = _bias_relu(z, bias_ptr, columns, F)
-    z = drop(z, rows, columns, seed_ptr, threshold, scale)
-    store_tile(out_ptr, places(out_index_ptr, rows, valid), valid, columns, F, z)
+    for narrow in tl.static_range(1 + (LAST < COLUMNS)):
+        mine, columns = own_columns(F, COLUMNS, LAST if narrow else COLUMNS)
+        if mine:
+            sources = ()
+            if HOIST:
+                for each in tl.static_range(TAPS):
+                    sources += (_neighbour(table_ptr, rows, valid, FIRST + each * STEP, SPAN),)
+            z = tl.zeros([ROWS, columns.shape[0]], tl.float32)
+            for step in range(TAPS * steps):  # one loop, so that the pipeline does not drain between taps
+                tap, depth = step // steps, step % steps * DEPTH + tl.arange(0, DEPTH)
+                if HOIST:
+                    source = sources[0]
+                    for each in tl.static_range(1, TAPS):
+                        source = tl.where(tap == each, sources[each], source)
+                else:
+                    source = _neighbour(table_ptr, rows, valid, FIRST + tap * STEP, SPAN)
+                weight = tl.trans(load_tile(weight_ptr, tap * F + columns, columns < F, depth, K))
+                z = tl.dot(load_tile(x_ptr, source, source >= 0, depth, K), weight, z, input_precision=PRECISION)
+            if bias_ptr is not None:
+                z = _bias_relu(z, bias_ptr, columns, F)
+            z = drop(z, rows, columns, seed_ptr, threshold, scale)
+            store_tile(out_ptr, places(out_index_ptr, rows, valid), valid, columns, F, z)
 
 
 @triton.jit(do_not_specialize=["size", "threshold"])

@@ -12,7 +12,7 @@ from fastrec_kernels.conv.dropout import Dropout
 from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.op import Layout
+from fastrec_kernels.rows.op import Layout, zero_under_mask
 
 
 def neighbours(layout: Layout, keep: Tensor | None, size: int, window: int, backend: str) -> Tensor:
@@ -64,7 +64,7 @@ def _forward(x: ConvInputs) -> tuple[Tensor, ...]:
     rows, (out,) = Rows(*x[:4]).lean(), _allocate(x)
     on_huge_pages(out)
     if x.in_place and rows.masked:
-        out.zero_()
+        zero_under_mask(rows._replace(values=out), x.backend)
     dropout = Dropout(x.before, x.after, x.seeds)
     kernels("conv", x.backend).conv(rows, x.neighbours, x.weight, x.bias, dropout, _output_rows(x, rows, out))
     return (out,)

@@ -19,6 +19,10 @@ class Card(NamedTuple):
     arch: str  # "sm_90", "gfx942"
     processors: int
 
+    @property
+    def is_nvidia(self) -> bool:
+        return self.arch.startswith("sm_")
+
 
 class Rehearsal(NamedTuple):
     """Takes the launches in place of a card, to compile or inspect them."""
@@ -45,7 +49,7 @@ def _card(device: torch.device) -> Card:
 
 def precision(like: torch.Tensor) -> str:
     """How `tl.dot` multiplies float32: in TF32 only where torch's matrix products may."""
-    if like.dtype != torch.float32 or not card(like.device).arch.startswith("sm_"):
+    if like.dtype != torch.float32 or not card(like.device).is_nvidia:
         return "ieee"
     return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "tf32x3"
 

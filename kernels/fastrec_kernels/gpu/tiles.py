@@ -13,6 +13,14 @@ def own_tile(WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> 
 
 
 @triton.jit
+def own_columns(WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Whether SIDE, one of `Tile.sides`, is the width of this program's tile, and its columns if so."""
+    first = tl.program_id(0) % ((WIDTH + COLUMNS - 1) // COLUMNS) * COLUMNS
+    narrow = (WIDTH - first <= COLUMNS // 2) & (COLUMNS > 16)
+    return narrow == (SIDE < COLUMNS), first + tl.arange(0, SIDE)
+
+
+@triton.jit
 def places(index_ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """Where rows lie in their values."""
     if index_ptr is not None:
@@ -21,10 +29,12 @@ def places(index_ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor) -> tl.tensor
 
 
 @triton.jit
-def load_tile(ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
-    """Of a matrix with WIDTH columns; zeros outside it."""
-    inside = valid[:, None] & (columns < WIDTH)[None, :]
-    return tl.load(ptr + rows.to(tl.int64)[:, None] * WIDTH + columns[None, :], mask=inside, other=0.0)
+def load_tile(
+    ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor, columns: tl.tensor, WIDTH: tl.constexpr, STRIDE: tl.constexpr = 0
+) -> tl.tensor:
+    """Of a matrix with WIDTH columns, whose rows may lie a larger STRIDE apart; zeros outside it."""
+    inside, stride = valid[:, None] & (columns < WIDTH)[None, :], STRIDE if STRIDE else WIDTH
+    return tl.load(ptr + rows.to(tl.int64)[:, None] * stride + columns[None, :], mask=inside, other=0.0)
 
 
 @triton.jit

@@ -27,7 +27,7 @@ def _membership(
     return member
 
 
-@triton.jit(do_not_specialize=["batch", "span", "candidates"])
+@triton.jit(do_not_specialize=["batch", "span"])
 def _segment_pool(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
@@ -115,7 +115,7 @@ def _weights(
     return tl.where(member > 0, member * weights, 0.0)
 
 
-@triton.jit(do_not_specialize=["batch", "span", "candidates"])
+@triton.jit(do_not_specialize=["batch", "span"])
 def _segment_pool_backward(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
@@ -182,10 +182,35 @@ def _segment_pool_backward(
         start, sequence = stop, sequence + 1
 
 
+@triton.jit(do_not_specialize=["size"])
+def _softmax_level(
+    pooled_ptr: tl.tensor,
+    d_pooled_ptr: tl.tensor,
+    d_lse_ptr: tl.tensor,
+    level_ptr: tl.tensor,
+    size: tl.tensor,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    slots = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    valid, level = slots < size, tl.zeros([ROWS], tl.float32)
+    for left in range(0, D, COLUMNS):
+        columns = left + tl.arange(0, COLUMNS)
+        pooled = load_tile(pooled_ptr, slots, valid, columns, D)
+        level += tl.sum(pooled * load_tile(d_pooled_ptr, slots, valid, columns, D), 1)
+    if d_lse_ptr is not None:
+        level -= tl.load(d_lse_ptr + slots, mask=valid, other=0.0)
+    tl.store(level_ptr + slots, level, mask=valid)
+
+
 def softmax_level(pooled: Tensor, d_pooled: Tensor, d_lse: Tensor | None) -> Tensor:
     """A score's gradient is its weight times (x · d_pooled − this)."""
-    level = torch.linalg.vecdot(pooled, d_pooled)
-    return level if d_lse is None else level - d_lse
+    level, dim = pooled.new_empty(pooled.shape[:-1]), pooled.shape[-1]
+    size, columns = level.numel(), cover(dim, 512)
+    rows = 2048 // columns
+    launch(_softmax_level, (blocks(size, rows),), pooled, d_pooled, d_lse, level, size, dim, rows, columns)
+    return level
 
 
 def segment_pool_backward(

@@ -50,7 +50,7 @@ def _allocate(x: PoolInputs) -> tuple[Tensor, ...]:
 
 def _backward(x: PoolInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
     rows = Rows(*x[:4]).lean()
-    d_rows = new_gradient(rows)
+    d_rows = new_gradient(rows, x.backend)
     d_scores = pool_backward(x, rows, outputs[0], outputs[1], gradients[0], gradients[1], d_rows)
     return {"scores": d_scores} | ({"values": collect_gradient(rows, d_rows, x.backend)} if "values" in wanted else {})
 

@@ -5,12 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrec_kernels.gpu.launch import blocks, launch, precision
+from fastrec_kernels.gpu.launch import blocks, cover, launch, precision
 from fastrec_kernels.gpu.settings import tile
-from fastrec_kernels.gpu.tiles import add_tile, load_tile, own_tile
+from fastrec_kernels.gpu.tiles import add_tile, load_tile, own_tile, sequence_of, store_tile
+from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.reference import pack
 
-__all__ = ["assert_valid", "find_runs", "pack", "scatter_sum", "sort_rows", "sum_runs"]
+__all__ = ["assert_valid", "find_runs", "pack", "scatter_sum", "sort_rows", "sum_runs", "zero_under_mask"]
 
 
 @triton.jit(debug=True, do_not_specialize=["size", "limit"])
@@ -30,6 +31,29 @@ def _assert_valid(
 def assert_valid(name: str, tensor: Tensor, limit: int, rising: bool) -> None:
     message = f"fastrec: {name} " + ("must rise from 0 to the number of rows" if rising else "out of range")
     launch(_assert_valid, (blocks(tensor.numel(), 1024),), tensor, tensor.numel(), limit, message, rising, 1024)
+
+
+@triton.jit(do_not_specialize=["size", "count"])
+def _zero_under_mask(
+    values_ptr: tl.tensor,
+    index_ptr: tl.tensor,
+    size: tl.tensor,
+    count: tl.tensor,
+    D: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    positions = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
+    held = tl.load(index_ptr + sequence_of(index_ptr, size, positions), mask=size > 0, other=-1) == positions
+    zeros = tl.zeros([ROWS, COLUMNS], tl.float32)
+    for left in range(0, D, COLUMNS):
+        store_tile(values_ptr, positions, (positions < count) & ~held, left + tl.arange(0, COLUMNS), D, zeros)
+
+
+def zero_under_mask(rows: Rows) -> None:
+    shape, count = tile("zero", rows.values), rows.values.shape[0]
+    arguments = *rows[:2], rows.size, count, rows.dim, shape.rows, cover(rows.dim, shape.columns)
+    launch(_zero_under_mask, (blocks(count, shape.rows),), *arguments, **shape.options)
 
 
 @triton.jit

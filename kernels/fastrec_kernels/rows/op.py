@@ -108,15 +108,25 @@ _registered_pack = torch.library.custom_op("fastrec::pack", _pack, mutates_args=
 _registered_pack.register_fake(_allocate_pack)
 
 
-def new_gradient(rows: Rows, dtype: torch.dtype | None = None) -> Rows:
+def new_gradient(rows: Rows, backend: str, dtype: torch.dtype | None = None) -> Rows:
     """Where a kernel puts the gradient of each row. No two rows share a place, and the places are uninitialised."""
     if rows.masked:
-        return rows._replace(values=on_huge_pages(torch.empty_like(rows.values, dtype=dtype)).zero_())
+        values = on_huge_pages(torch.empty_like(rows.values, dtype=dtype))
+        return zero_under_mask(rows._replace(values=values), backend)
     return Rows(rows.values.new_empty(rows.size, rows.dim, dtype=dtype), None, rows.offsets)
 
 
+def zero_under_mask(rows: Rows, backend: str) -> Rows:
+    """Zero the values that no row holds. The GPU leaves the rows themselves for the next kernel to write."""
+    if backend == "triton":
+        kernels("rows", backend).zero_under_mask(rows)
+    else:
+        rows.values.zero_()
+    return rows
+
+
 def collect_gradient(rows: Rows, d_rows: Rows, backend: str) -> Tensor:
-    """The gradient of `rows.values`, from a filled `new_gradient(rows)`."""
+    """The gradient of `rows.values`, from a filled `new_gradient`."""
     if rows.index is None or rows.masked:
         return d_rows.values
     return kernels("rows", backend).scatter_sum(d_rows.values, rows.index, rows.values.shape[0])

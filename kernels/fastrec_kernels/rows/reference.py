@@ -8,7 +8,8 @@ from fastrec_kernels.rows import Rows
 
 def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
     """For a bool mask [B, L]: the flat positions that are valid [N], and each sequence's share of them [B + 1]."""
-    return mask.flatten().nonzero()[:, 0], running_total(mask.sum(1))
+    offsets = running_total(mask.sum(1))  # first, since a GPU stands idle from `nonzero` until the next launch
+    return mask.flatten().nonzero()[:, 0], offsets
 
 
 def running_total(counts: Tensor) -> Tensor:

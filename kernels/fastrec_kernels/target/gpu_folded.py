@@ -1,4 +1,7 @@
-"""`folded_linear` in Triton: the first layer alone, at any size."""
+"""`folded_linear` in Triton: the first layer alone, at any size.
+
+W [q, k, q − k, q ⊙ k] = (W_q + W_d) q + (W_k − W_d + W_m diag(q)) k
+"""
 
 import torch
 import triton
@@ -11,33 +14,37 @@ from fastrec_kernels.gpu.spans import enter_span, merge, new_pieces, piece_end, 
 from fastrec_kernels.gpu.tiles import load_tile, load_vector, places, store_tile
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.target.gpu_layers import moments, with_drift
-from fastrec_kernels.target.mlp import Drift, Folded
+from fastrec_kernels.target.mlp import Drift, First
+
+W_Q, W_K, W_D, W_M = map(tl.constexpr, range(4))
+
+
+@triton.jit
+def _quarter(
+    weight_ptr: tl.tensor, PART: tl.constexpr, units: tl.tensor, columns: tl.tensor, H: tl.constexpr, D: tl.constexpr
+) -> tl.tensor:
+    return load_tile(weight_ptr, 4 * units + PART, units < H, columns, D).to(tl.float32)
 
 
 @triton.jit
 def fold_tile(
-    key_ptr: tl.tensor,
-    product_ptr: tl.tensor,
-    query: tl.tensor,
-    units: tl.tensor,
-    columns: tl.tensor,
-    H: tl.constexpr,
-    D: tl.constexpr,
-) -> tl.tensor:
-    """[units, columns] of the first layer's weight for one query."""
-    key = load_tile(key_ptr, units, units < H, columns, D)
-    return key + load_tile(product_ptr, units, units < H, columns, D) * query[None, :]
+    weight_ptr: tl.tensor, query: tl.tensor, units: tl.tensor, columns: tl.tensor, H: tl.constexpr, D: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """For one query: [units, columns] of the weight on the keys, and what these columns of it add to each unit."""
+    w_d = _quarter(weight_ptr, W_D, units, columns, H, D)
+    base = tl.sum((_quarter(weight_ptr, W_Q, units, columns, H, D) + w_d) * query[None, :], 1)
+    weight = _quarter(weight_ptr, W_K, units, columns, H, D) - w_d
+    return weight + _quarter(weight_ptr, W_M, units, columns, H, D) * query[None, :], base
 
 
-@triton.jit(do_not_specialize=["batch", "span", "candidates"])
+@triton.jit(do_not_specialize=["batch", "span"])
 def _folded_linear(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     query_ptr: tl.tensor,
-    base_ptr: tl.tensor,
-    key_ptr: tl.tensor,
-    product_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     z_ptr: tl.tensor,
     batch: tl.tensor,
     span: tl.tensor,
@@ -49,161 +56,147 @@ def _folded_linear(
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """The first block of columns, which is usually the only one, is folded once a piece."""
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
     candidate, units = tl.program_id(0) % candidates, tl.program_id(1) * UNITS + tl.arange(0, UNITS)
+    columns = tl.arange(0, COLUMNS)
     start, end, sequence = enter_span(offsets_ptr, batch, tl.program_id(0) // candidates, span)
     while start < end:
-        stop, sample = piece_end(offsets_ptr, sequence, end), sequence.to(tl.int64) * candidates + candidate
-        for first in range(start, stop, ROWS):
-            rows = first + tl.arange(0, ROWS)
-            valid = rows < stop
-            at, z = places(index_ptr, rows, valid), tl.zeros([ROWS, UNITS], tl.float32)
-            for left in range(0, D, COLUMNS):
-                columns = left + tl.arange(0, COLUMNS)
-                keys, query = load_tile(x_ptr, at, valid, columns, D), load_vector(query_ptr + sample * D, columns, D)
-                weight = fold_tile(key_ptr, product_ptr, query, units, columns, H, D).to(keys.dtype)
-                z = tl.dot(keys, tl.trans(weight), z, input_precision=PRECISION)
-            z += load_vector(base_ptr + sample * H, units, H)[None, :]
-            store_tile(z_ptr, rows.to(tl.int64) * candidates + candidate, valid, units, H, z)
-        start, sequence = stop, sequence + 1
-
-
-@triton.jit(do_not_specialize=["batch", "span", "candidates"])
-def _folded_keys_backward(
-    d_x_ptr: tl.tensor,
-    d_index_ptr: tl.tensor,
-    offsets_ptr: tl.tensor,
-    query_ptr: tl.tensor,
-    key_ptr: tl.tensor,
-    product_ptr: tl.tensor,
-    d_z_ptr: tl.tensor,
-    batch: tl.tensor,
-    span: tl.tensor,
-    candidates: tl.tensor,
-    D: tl.constexpr,
-    H: tl.constexpr,
-    ROWS: tl.constexpr,
-    UNITS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
-) -> None:
-    """Goes through the candidates and the blocks of units in turn, so that each weight is folded once a piece."""
-    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
-    start, end, sequence = enter_span(offsets_ptr, batch, tl.program_id(0), span)
-    while start < end:
         stop = piece_end(offsets_ptr, sequence, end)
-        for candidate in range(tl.where(stop > start, candidates, 0)):
-            query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
-            for lowest in range(0, H, UNITS):
-                units = lowest + tl.arange(0, UNITS)
-                weight = fold_tile(key_ptr, product_ptr, query, units, columns, H, D).to(d_z_ptr.dtype.element_ty)
-                for first in range(start, stop, ROWS):
-                    rows = first + tl.arange(0, ROWS)
-                    valid = rows < stop
-                    at = places(d_index_ptr, rows, valid)
-                    so_far = load_tile(d_x_ptr, at, valid, columns, D).to(tl.float32)
-                    d_z = load_tile(d_z_ptr, rows.to(tl.int64) * candidates + candidate, valid, units, H)
-                    store_tile(d_x_ptr, at, valid, columns, D, so_far + tl.dot(d_z, weight, input_precision=PRECISION))
-                tl.debug_barrier()  # the next turn reads what this one wrote
+        if stop > start:
+            own_query_ptr = query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D
+            weight, base = fold_tile(weight_ptr, load_vector(own_query_ptr, columns, D), units, columns, H, D)
+            weight, base = tl.trans(weight.to(dtype)), base + load_vector(bias_ptr, units, H)
+            for first in range(start, stop, ROWS):
+                rows = first + tl.arange(0, ROWS)
+                valid = rows < stop
+                at = places(index_ptr, rows, valid)
+                z = tl.dot(load_tile(x_ptr, at, valid, columns, D), weight, input_precision=PRECISION) + base[None, :]
+                for left in range(COLUMNS, D, COLUMNS):
+                    query = load_vector(own_query_ptr, left + columns, D)
+                    more_weight, more_base = fold_tile(weight_ptr, query, units, left + columns, H, D)
+                    keys = load_tile(x_ptr, at, valid, left + columns, D)
+                    z = tl.dot(keys, tl.trans(more_weight.to(dtype)), z + more_base[None, :], input_precision=PRECISION)
+                store_tile(z_ptr, rows.to(tl.int64) * candidates + candidate, valid, units, H, z)
         start, sequence = stop, sequence + 1
 
 
-@triton.jit(do_not_specialize=["batch", "span", "candidates"])
-def _folded_weights_backward(
+@triton.jit(do_not_specialize=["batch", "span", "adds"])
+def _folded_backward(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     query_ptr: tl.tensor,
-    product_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
     d_z_ptr: tl.tensor,
+    d_x_ptr: tl.tensor,
+    d_index_ptr: tl.tensor,
     pieces_ptr: tl.tensor,
     share_ptr: tl.tensor,
     batch: tl.tensor,
     span: tl.tensor,
     candidates: tl.tensor,
+    adds: tl.tensor,
     D: tl.constexpr,
     H: tl.constexpr,
+    Z_WIDTH: tl.constexpr,
+    STAGES: tl.constexpr,
     ROWS: tl.constexpr,
     UNITS: tl.constexpr,
     COLUMNS: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """A piece holds d_base, then a part of d_query for each block of units."""
-    piece_size: tl.constexpr = H + (H + UNITS - 1) // UNITS * D
-    program = tl.program_id(0)
-    units, columns = tl.program_id(1) * UNITS + tl.arange(0, UNITS), tl.program_id(2) * COLUMNS + tl.arange(0, COLUMNS)
-    d_key, d_product = tl.zeros([UNITS, COLUMNS], tl.float32), tl.zeros([UNITS, COLUMNS], tl.float32)
+    """For one block of H units: d_x, each piece's d_query, and this program's share of d_weight, then of d_bias."""
+    dtype: tl.constexpr = x_ptr.dtype.element_ty
+    program, units, columns = tl.program_id(0), tl.arange(0, UNITS), tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    d_w_q, d_bias = tl.zeros([UNITS, COLUMNS], tl.float32), tl.zeros([UNITS], tl.float32)
+    d_w_k, d_w_m = d_w_q, d_w_q
+    ones = tl.full([ROWS, 16], 1.0, tl.float32).to(dtype)  # a product sums over rows with no exchange between warps
     start, end, sequence = enter_span(offsets_ptr, batch, program, span)
     while start < end:
         stop = piece_end(offsets_ptr, sequence, end)
-        for candidate in range(tl.where(stop > start, candidates, 0)):
-            d_weight, d_base = tl.zeros([UNITS, COLUMNS], tl.float32), tl.zeros([UNITS], tl.float32)
-            for first in range(start, stop, ROWS):
+        for candidate in tl.range(tl.where(stop > start, candidates, 0), disable_licm=True):
+            query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
+            weight = fold_tile(weight_ptr, query, units, columns, H, D)[0].to(dtype)
+            d_weight, d_bases = tl.zeros([UNITS, COLUMNS], tl.float32), tl.zeros([UNITS, 16], tl.float32)
+            for first in tl.range(start, stop, ROWS, num_stages=STAGES, disable_licm=True):
                 rows = first + tl.arange(0, ROWS)
                 valid = rows < stop
-                d_z = load_tile(d_z_ptr, rows.to(tl.int64) * candidates + candidate, valid, units, H)
+                d_z = load_tile(d_z_ptr, rows.to(tl.int64) * candidates + candidate, valid, units, H, Z_WIDTH)
                 keys = load_tile(x_ptr, places(index_ptr, rows, valid), valid, columns, D)
                 d_weight = tl.dot(tl.trans(d_z), keys, d_weight, input_precision=PRECISION)
-                d_base += tl.sum(d_z.to(tl.float32), 0)
-            query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
-            d_key, d_product = d_key + d_weight, d_product + d_weight * query[None, :]
-            d_query = tl.sum(d_weight * load_tile(product_ptr, units, units < H, columns, D), 0)
-            piece_ptr = pieces_ptr + ((sequence + program).to(tl.int64) * candidates + candidate) * piece_size
-            tl.store(piece_ptr + units, d_base, mask=(units < H) & (tl.program_id(2) == 0))
-            tl.store(piece_ptr + H + tl.program_id(1) * D + columns, d_query, mask=columns < D)
+                d_bases = tl.dot(tl.trans(d_z), ones, d_bases, input_precision=PRECISION)
+                if d_x_ptr is not None:
+                    at = places(d_index_ptr, rows, valid)
+                    so_far = load_tile(d_x_ptr, at, valid & (adds + candidate > 0), columns, D).to(tl.float32)
+                    store_tile(d_x_ptr, at, valid, columns, D, so_far + tl.dot(d_z, weight, input_precision=PRECISION))
+            tl.debug_barrier()  # the next candidate reads what this one wrote
+            d_base = tl.sum(d_bases, 1)[:, None] / 16
+            d_w_q, d_w_k, d_w_m = d_w_q + d_base * query[None, :], d_w_k + d_weight, d_w_m + d_weight * query[None, :]
+            d_bias += tl.sum(d_base, 1)
+            on_query = _quarter(weight_ptr, W_Q, units, columns, H, D) + _quarter(weight_ptr, W_D, units, columns, H, D)
+            d_query = tl.sum(d_base * on_query, 0)
+            d_query += tl.sum(d_weight * _quarter(weight_ptr, W_M, units, columns, H, D), 0)
+            slot = (sequence + program).to(tl.int64) * candidates + candidate
+            tl.store(pieces_ptr + slot * D + columns, d_query, mask=columns < D)
         start, sequence = stop, sequence + 1
-    store_tile(share_ptr, program * 2 * H + units, units < H, columns, D, d_key)
-    store_tile(share_ptr, (program * 2 + 1) * H + units, units < H, columns, D, d_product)
+    share_ptr += program.to(tl.int64) * (4 * D + 1) * H
+    quarters = d_w_q, d_w_k, d_w_q - d_w_k, d_w_m
+    for part in tl.static_range(4):
+        store_tile(share_ptr, 4 * units + part, units < H, columns, D, quarters[part])
+    tl.store(share_ptr + 4 * D * H + units, d_bias, mask=(units < H) & (tl.program_id(1) == 0))
 
 
-def _tiling(kernel: str, rows: Rows, width: int) -> tuple[Tile, tuple[int, int], dict]:
-    """The settings; how many blocks the units and the keys' columns make; and the kernel's constants."""
+def _tiling(kernel: str, rows: Rows, width: int) -> tuple[Tile, int, int]:
+    """The settings, and how many units and how many of the keys' columns a block holds."""
     shape = tile(kernel, rows.values)
-    units, columns = cover(width, shape.columns), cover(rows.dim, shape.depth)
-    sizes = {"D": rows.dim, "H": width, "ROWS": shape.rows, "UNITS": units, "COLUMNS": columns}
-    parts = blocks(width, units), blocks(rows.dim, columns)
-    return shape, parts, sizes | {"PRECISION": precision(rows.values)} | shape.options
+    return shape, cover(width, shape.columns), cover(rows.dim, shape.depth)
 
 
-def folded_linear(rows: Rows, folded: Folded, statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
-    _, candidates, width = folded.base.shape
-    shape, parts, constants = _tiling("folded", rows, width)
+def folded_linear(rows: Rows, first: First, statistics: bool) -> tuple[Tensor, tuple[Tensor, Tensor] | None]:
+    candidates, width = first.query.shape[1], first.weight.shape[0]
+    shape, units, columns = _tiling("folded", rows, width)
     spans, z = split(rows, shape.rows, shape.waves), rows.values.new_empty(rows.size * candidates, width)
-    grid = spans.programs * candidates, parts[0]
-    launch(_folded_linear, grid, *rows[:3], *folded, z, rows.batch, spans.rows, candidates, **constants)
+    launch(
+        _folded_linear,
+        (spans.programs * candidates, blocks(width, units)),
+        *(*rows[:3], *first, z, rows.batch, spans.rows, candidates),
+        *(rows.dim, width, shape.rows, units, columns, precision(z)),
+        **shape.options,
+    )
     return z, moments(z) if statistics else None
 
 
 def folded_linear_backward(
-    rows: Rows, folded: Folded, d_z: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool = False
-) -> Folded:
-    """With `adds`, `d_rows` already holds a part of the keys' gradient."""
-    (_, candidates, width), d_z = folded.base.shape, with_drift(d_z, drift)
-    if d_rows is not None:
-        shape, parts, constants = _tiling("folded_keys", rows, width)
-        spans = split(rows, shape.rows, shape.waves)
-        # Many turns would lose too much to 16-bit rounding.
-        d_x = d_rows.values.float() if candidates * parts[0] > 4 else d_rows.values
-        if not (adds or d_rows.masked):
-            d_x.zero_()
-        arguments: tuple = (
-            d_x,
-            *d_rows[1:3],
-            folded.query,
-            folded.key,
-            folded.product,
-            d_z,
-            rows.batch,
-            spans.rows,
-            candidates,
+    rows: Rows, first: First, d_z: Tensor, drift: Drift | None, d_rows: Rows | None, adds: bool = False
+) -> First:
+    """With `adds`, `d_rows` already holds a part of the keys' gradient. Each block of units takes one launch."""
+    candidates, width, d_z = first.query.shape[1], first.weight.shape[0], with_drift(d_z, drift)
+    shape, units, columns = _tiling("folded_backward", rows, width)
+    parts = blocks(rows.dim, columns)
+    spans = split(rows, shape.rows, shape.waves / parts)
+    d_x, d_index = (None, None) if d_rows is None else d_rows[:2]
+    if d_x is not None and candidates * blocks(width, units) > 4:  # many turns would lose too much to 16-bit rounding
+        d_x = d_x.float()
+    if d_x is not None and candidates == 0 and not adds:
+        d_x.zero_()
+    pieces, found = new_pieces(rows, spans, candidates, rows.dim), []
+    for lowest in range(0, width, units):
+        weight = first.weight[lowest : lowest + units]
+        shares = pieces.new_empty(spans.programs, weight.numel() + len(weight))
+        launch(
+            _folded_backward,
+            (spans.programs, parts),
+            *(*rows[:3], first.query, weight, d_z.view(-1)[lowest:], d_x, d_index, pieces, shares),
+            *(rows.batch, spans.rows, candidates, int(adds or lowest > 0), rows.dim, len(weight), width),
+            *(shape.stages, shape.rows, units, columns, precision(d_z)),
+            **shape.options,
         )
-        launch(_folded_keys_backward, (spans.programs, parts[1]), *arguments, **constants)
-        if d_x is not d_rows.values:
-            d_rows.values.copy_(d_x)
-    shape, parts, constants = _tiling("folded_weights", rows, width)
-    spans = split(rows, shape.rows, shape.waves / (parts[0] * parts[1]))
-    pieces = new_pieces(rows, spans, candidates, width + parts[0] * rows.dim)
-    shares = d_z.new_empty(spans.programs, 2, width, rows.dim, dtype=torch.float32)
-    arguments = *rows[:3], folded.query, folded.product, d_z, pieces, shares, rows.batch, spans.rows, candidates
-    launch(_folded_weights_backward, (spans.programs, *parts), *arguments, **constants)
-    d_base, d_query = merge(rows, spans, pieces)[0].split([width, parts[0] * rows.dim], -1)
-    return Folded(d_query.unflatten(-1, (parts[0], rows.dim)).sum(2), d_base, *shares.sum(0))
+        d_query = merge(rows, spans, pieces)[0]
+        d_weight, d_bias = shares.sum(0).split([weight.numel(), len(weight)])
+        found.append(First(found[0].query.add_(d_query) if found else d_query, d_weight.view(weight.shape), d_bias))
+    if d_rows is not None and d_x is not None and d_x is not d_rows.values:
+        d_rows.values.copy_(d_x)
+    if len(found) == 1:
+        return found[0]
+    return First(found[0].query, torch.cat([each.weight for each in found]), torch.cat([each.bias for each in found]))

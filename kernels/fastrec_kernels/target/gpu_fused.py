@@ -5,6 +5,7 @@ which the backward pass has many, stay within a warp. The backward pass stops at
 the rest to `folded_linear`'s: that layer's gradients would not fit in the registers too.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -17,18 +18,17 @@ from fastrec_kernels.rows import Rows
 from fastrec_kernels.target import gpu_activation
 from fastrec_kernels.target.gpu_activation import activate, activate_backward, load_parameters, new_sums, store_sums
 from fastrec_kernels.target.gpu_folded import fold_tile, folded_linear_backward
-from fastrec_kernels.target.mlp import Activation, Dense, DenseGradient, Folded
+from fastrec_kernels.target.mlp import Activation, Dense, DenseGradient, First
 
 
-@triton.jit(do_not_specialize=["batch", "span", "candidates"])
+@triton.jit(do_not_specialize=["batch", "span"])
 def _mlp_score(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
     offsets_ptr: tl.tensor,
     query_ptr: tl.tensor,
-    base_ptr: tl.tensor,
-    key_ptr: tl.tensor,
-    product_ptr: tl.tensor,
+    weight_ptr: tl.tensor,
+    bias_ptr: tl.tensor,
     alpha1_ptr: tl.tensor,
     scale1_ptr: tl.tensor,
     shift1_ptr: tl.tensor,
@@ -77,10 +77,9 @@ def _mlp_score(
     while start < end:
         stop = piece_end(offsets_ptr, sequence, end)
         if stop > start:
-            sample = sequence.to(tl.int64) * candidates + candidate
-            query = load_vector(query_ptr + sample * D, columns, D)
-            weight = fold_tile(key_ptr, product_ptr, query, units1, columns, H1, D).to(dtype)
-            base = load_vector(base_ptr + sample * H1, units1, H1)[:, None]
+            query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
+            weight, base = fold_tile(weight_ptr, query, units1, columns, H1, D)
+            weight, base = weight.to(dtype), (base + load_vector(bias_ptr, units1, H1))[:, None]
             # Addresses that were hoisted out of this loop would take the registers that its tiles need.
             for first in tl.range(start, stop, ROWS, disable_licm=True):
                 rows = first + tl.arange(0, ROWS)
@@ -90,6 +89,7 @@ def _mlp_score(
                     d_scores = tl.load(scores_ptr + pairs, mask=valid, other=0.0)[None, :]
                 z1 = tl.dot(weight, tl.trans(keys), input_precision=PRECISION) + base
                 hidden = activate(z1, activation1, KIND1, H1)
+                kept = z1.to(dtype)  # for the backward pass, in half the registers
                 if middle_ptr is not None:
                     below = hidden.to(dtype)
                     z2 = tl.dot(middle, below, input_precision=PRECISION) + middle_bias
@@ -104,6 +104,7 @@ def _mlp_score(
                         d_middle_bias += tl.sum(d_z2, 1)
                         d_middle = tl.dot(below, tl.trans(d_z2.to(dtype)), d_middle, input_precision=PRECISION)
                         d_hidden = tl.dot(tl.trans(middle), d_z2.to(dtype), input_precision=PRECISION)
+                    z1 = kept.to(tl.float32)
                     d_z1, d_activation1 = activate_backward(z1, d_hidden, activation1, d_activation1, KIND1, H1)
                     store_tile(d_z_ptr, pairs, valid, units1, H1, tl.trans(d_z1.to(dtype)))
         start, sequence = stop, sequence + 1
@@ -124,7 +125,7 @@ def _share_sizes(first: int, second: int) -> list[int]:
     return [3 * first, 3 * second, second, second, second * first]
 
 
-def _run(rows: Rows, folded: Folded, layers: list[Dense], scores: Tensor, d_z: Tensor | None) -> Tensor | None:
+def _run(rows: Rows, first: First, layers: list[Dense], scores: Tensor, d_z: Tensor | None) -> Tensor | None:
     """Returns the programs' shares, in the backward pass. With one hidden layer there is no middle, and H2 is H1."""
     sizes, candidates = (rows.dim, layers[0].weight.shape[1], layers[-1].weight.shape[1]), scores.shape[1]
     middle = (*layers[0][1:], layers[1].activation) if len(layers) == 2 else (None, None, Activation("leaky"))
@@ -135,7 +136,7 @@ def _run(rows: Rows, folded: Folded, layers: list[Dense], scores: Tensor, d_z: T
     launch(
         _mlp_score,
         (programs,),
-        *(*rows[:3], *folded, *gpu_activation.arguments(layers[0].activation)),
+        *(*rows[:3], *first, *gpu_activation.arguments(layers[0].activation)),
         *(*middle[:2], *gpu_activation.arguments(middle[2]), layers[-1].weight),
         *(*sizes, *map(cover, sizes), precision(rows.values)),
         *(layers[-1].bias, scores, d_z, shares, rows.batch, spans.rows, candidates, shape.rows),
@@ -144,23 +145,23 @@ def _run(rows: Rows, folded: Folded, layers: list[Dense], scores: Tensor, d_z: T
     return shares
 
 
-def mlp_score(rows: Rows, folded: Folded, layers: list[Dense]) -> Tensor:
-    scores = folded.query.new_empty(rows.size, folded.query.shape[1])
-    _run(rows, folded, layers, scores, None)
+def mlp_score(rows: Rows, first: First, layers: list[Dense]) -> Tensor:
+    scores = rows.values.new_empty(rows.size, first.query.shape[1], dtype=torch.float32)
+    _run(rows, first, layers, scores, None)
     return scores
 
 
 def mlp_score_backward(
-    rows: Rows, folded: Folded, layers: list[Dense], d_scores: Tensor, d_rows: Rows
-) -> tuple[Folded, list[DenseGradient]]:
-    first, second = layers[0].weight.shape[1], layers[-1].weight.shape[1]
-    d_z = rows.values.new_empty(d_scores.numel(), first)
-    shares = _run(rows, folded, layers, d_scores, d_z)
+    rows: Rows, first: First, layers: list[Dense], d_scores: Tensor, d_rows: Rows
+) -> tuple[First, list[DenseGradient]]:
+    width1, width2 = layers[0].weight.shape[1], layers[-1].weight.shape[1]
+    d_z = rows.values.new_empty(d_scores.numel(), width1)
+    shares = _run(rows, first, layers, d_scores, d_z)
     assert shares is not None
-    d_folded = folded_linear_backward(rows, folded, d_z, None, d_rows, adds=True)
-    d_first, d_second, d_last, d_middle_bias, d_middle = shares.sum(0).split(_share_sizes(first, second))
+    d_first = folded_linear_backward(rows, first, d_z, None, d_rows, adds=True)
+    d_activation1, d_activation2, d_last, d_middle_bias, d_middle = shares.sum(0).split(_share_sizes(width1, width2))
     last = d_last[None], d_scores.sum()[None]
     if len(layers) == 1:
-        return d_folded, [DenseGradient(d_first.view(3, first), *last)]
-    middle = DenseGradient(d_first.view(3, first), d_middle.view(second, first), d_middle_bias)
-    return d_folded, [middle, DenseGradient(d_second.view(3, second), *last)]
+        return d_first, [DenseGradient(d_activation1.view(3, width1), *last)]
+    middle = DenseGradient(d_activation1.view(3, width1), d_middle.view(width2, width1), d_middle_bias)
+    return d_first, [middle, DenseGradient(d_activation2.view(3, width2), *last)]

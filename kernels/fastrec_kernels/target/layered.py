@@ -9,8 +9,8 @@ from torch import Tensor
 from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
-from fastrec_kernels.target.mlp import Activation, Dense, Drift, Mlp, Moments
-from fastrec_kernels.target.weights import fold, name_gradients, unfold
+from fastrec_kernels.target.mlp import Activation, Dense, Drift, First, Mlp, Moments
+from fastrec_kernels.target.weights import name_gradients
 
 
 def _with_moments(z: Tensor, moments: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
@@ -54,8 +54,8 @@ class FoldedInputs(NamedTuple):
 
 
 def _folded_forward(x: FoldedInputs) -> tuple[Tensor, ...]:
-    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias, x.backend)
-    results = _with_moments(*kernels("target", x.backend).folded_linear(rows, folded, x.statistics))
+    rows, first = Rows(*x[:4]).lean(), First(x.query, x.weight, x.bias)
+    results = _with_moments(*kernels("target", x.backend).folded_linear(rows, first, x.statistics))
     return *results, x.values.detach() if x.relays else x.values.new_empty(0)
 
 
@@ -67,17 +67,17 @@ def _folded_allocate(x: FoldedInputs) -> tuple[Tensor, ...]:
 def _folded_backward(
     x: FoldedInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]
 ) -> Gradients:
-    rows, folded = Rows(*x[:4]).lean(), fold(x.query, x.weight, x.bias, x.backend)
+    rows, first = Rows(*x[:4]).lean(), First(x.query, x.weight, x.bias)
     d_z, drift = _output_gradient(outputs[:3], gradients[:3], x.statistics)
     backward = kernels("target", x.backend).folded_linear_backward
     if x.relays and gradients[3] is not None:
         # Only pooling's backward pass has seen this tensor, so it is ours to add to, and to return under a new name.
         d_rows: Rows | None = rows._replace(values=torch.from_numpy(gradients[3].numpy()))
-        d_folded = backward(rows, folded, d_z, drift, d_rows, adds=True)
+        d_first = backward(rows, first, d_z, drift, d_rows, adds=True)
     else:
-        d_rows = new_gradient(rows) if "values" in wanted else None
-        d_folded = backward(rows, folded, d_z, drift, d_rows)
-    found = unfold(x.query, x.weight, d_folded)
+        d_rows = new_gradient(rows, x.backend) if "values" in wanted else None
+        d_first = backward(rows, first, d_z, drift, d_rows)
+    found = d_first._asdict()
     return found if d_rows is None else found | {"values": collect_gradient(rows, d_rows, x.backend)}
 
 

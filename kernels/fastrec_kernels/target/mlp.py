@@ -57,23 +57,11 @@ class DenseGradient(NamedTuple):
 
 
 class First(NamedTuple):
-    """The first layer as the CPU's kernels get it, which fold it themselves. Its gradients come back in this form."""
+    """The first layer as kernels get it, which fold the query in. Its gradients come back in this form."""
 
     query: Tensor  # [B, C, D]
     weight: Tensor  # [H, 4D]
     bias: Tensor  # [H]
-
-
-class Folded(NamedTuple):
-    """The first layer, with the query folded in: z[n, c] = base[b, c] + (key + product * query[b, c]) @ k[n].
-
-    All four are float32. Their gradients come back in the same form.
-    """
-
-    query: Tensor  # [B, C, D]
-    base: Tensor  # [B, C, H]
-    key: Tensor  # [H, D]
-    product: Tensor  # [H, D]
 
 
 class Drift(NamedTuple):

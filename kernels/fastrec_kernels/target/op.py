@@ -12,8 +12,8 @@ from fastrec_kernels.pool.op import PoolInputs, allocate_pooled, pool_backward, 
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 from fastrec_kernels.target import layered, reference
-from fastrec_kernels.target.mlp import Activation, Dense, Mlp
-from fastrec_kernels.target.weights import fold, name_gradients, unfold
+from fastrec_kernels.target.mlp import Activation, Dense, First, Mlp
+from fastrec_kernels.target.weights import name_gradients
 
 # The largest keys, first and second hidden layer that `mlp_score` takes.
 FUSED_SIZES = {"numba": (1024, 256, 256), "triton": (64, 128, 64)}
@@ -62,7 +62,7 @@ def _forward(x: Inputs) -> tuple[Tensor, ...]:
     rows = Rows(*x[:4]).lean()
     kept = _allocate_kept(x)
     scores = kernels("target", x.backend).mlp_score(
-        rows, fold(x.query, x.weight, x.bias, x.backend), x.layers, *([kept] if x.kept_rows else [])
+        rows, First(x.query, x.weight, x.bias), x.layers, *([kept] if x.kept_rows else [])
     )
     if x.added is not None:
         scores += x.added
@@ -85,7 +85,7 @@ def _allocate(x: Inputs) -> tuple[Tensor, ...]:
 def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
     rows, layers = Rows(*x[:4]).lean(), x.layers
     (pooled, lse, scores, kept), (d_pooled, d_lse, d_direct) = outputs, gradients
-    d_rows = new_gradient(rows)
+    d_rows = new_gradient(rows, x.backend)
     if x.partitions:
         pooling = PoolInputs(*rows, scores, x.partition, x.partitions, x.softmax, x.backend)
         d_scores = pool_backward(pooling, rows, pooled, lse, d_pooled, d_lse, d_rows)
@@ -94,10 +94,10 @@ def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wa
         d_rows.values.zero_()
     if d_direct is not None:
         d_scores += d_direct
-    d_folded, d_layers = kernels("target", x.backend).mlp_score_backward(
-        rows, fold(x.query, x.weight, x.bias, x.backend), layers, d_scores, d_rows, *([kept] if x.kept_rows else [])
+    d_first, d_layers = kernels("target", x.backend).mlp_score_backward(
+        rows, First(x.query, x.weight, x.bias), layers, d_scores, d_rows, *([kept] if x.kept_rows else [])
     )
-    found = unfold(x.query, x.weight, d_folded)
+    found = d_first._asdict()
     for depth, (layer, d_layer) in enumerate(zip(layers, d_layers, strict=True), 1):
         found |= name_gradients(layer, d_layer, str(depth))
     if x.added is not None:
