@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
 from typing import Annotated
@@ -58,6 +58,7 @@ def main(name: str) -> None:
         threads: Annotated[int | None, Option(min=1, help="CPU threads, for every contender.")] = None,
         shape: Shape = None,
         baselines: Baselines = "all",
+        plain: Annotated[list[str] | None, Option("--no-autotune", help="Cases to compile without it.")] = None,
         seconds: Seconds = suite.timing_seconds,
         rounds: Rounds = 5,
         profile: Profile = False,
@@ -71,6 +72,8 @@ def main(name: str) -> None:
             raise ValueError(f"--stages takes some of {','.join(STAGES)}; got {chosen!r}")
         setup = options.make_setup(device, dtype)
         selected = options.reshape(select(cases or RECORDED, gpu=name == "gpu"), shape or [], tiny)
+        quick = {case.name for case in select(plain, gpu=name == "gpu")} if plain else set()
+        selected = [replace(case, autotune=case.name not in quick) for case in selected]
         roles = options.roles(baselines)
         effort = Effort("compile" in wanted, roles, seconds, rounds, show_profile=say if profile else None)
         torch.set_num_threads(threads or torch.get_num_threads())

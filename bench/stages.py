@@ -4,9 +4,12 @@ import os
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
+from threading import Event
 
 import torch
 
@@ -38,6 +41,23 @@ def run_python(arguments: Sequence[str], seconds: float) -> str:
     return f"failed with status {code}" if code else "passed"
 
 
+@contextmanager
+def _returning_memory() -> Iterator[None]:
+    """Processes that compile share the card, and would not all fit if each kept the most that it ever used."""
+    done = Event()
+
+    def keep_returning() -> None:
+        while not done.wait(1):
+            torch.cuda.empty_cache()
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(keep_returning)
+        try:
+            yield
+        finally:
+            done.set()
+
+
 @dataclass(frozen=True, eq=False)
 class _Job:
     case: Case
@@ -57,7 +77,8 @@ class _WarmingJob(_Job):
     def __call__(self) -> None:
         os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", str(min(2 * self.threads, 6)))
         self.enter()
-        self._run()
+        with _returning_memory():
+            self._run()
         release(self.setup.device)
 
     def _run(self) -> None:

@@ -20,6 +20,7 @@ class Setup:
     dtype: torch.dtype = torch.float32
     mixed: bool = False  # weights and inputs stay in fp32, and autocast computes in `dtype`
     seed: int = 0
+    autotune: bool = True  # whether torch.compile uses max-autotune on a GPU
 
     @property
     def storage(self) -> torch.dtype:
@@ -75,10 +76,14 @@ class Case:
     default: bool = False  # whether `fastrec bench` runs it unasked
     compiles: tuple[str, ...] = ()  # the roles that have a compiled form
     graph: str = ""  # cases with the same one give torch.compile the same graphs, and share its cache entries
+    autotune: bool = True  # as in `Setup`
 
     def workload(self, setup: Setup) -> Workload:
         torch.manual_seed(setup.seed)
-        return self.build(setup, **self.shape)
+        if self.autotune:
+            return self.build(setup, **self.shape)
+        workload = self.build(replace(setup, autotune=False), **self.shape)
+        return replace(workload, note=f"{workload.note} Compiled in the default mode, not max-autotune.".strip())
 
     def reshaped(self, changes: Mapping[str, Any]) -> "Case":
         """The case with those of the sizes that it has. Targets hold for the original shape only."""

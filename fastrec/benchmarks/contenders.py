@@ -19,7 +19,7 @@ def compiled(function: Callable[..., Any], setup: Setup, dynamic: bool | None = 
 
     CUDA graphs stay off: they would copy gigabytes of input into their own buffers at every call, and hide memory.
     """
-    mode = "max-autotune-no-cudagraphs" if setup.device.type == "cuda" else None
+    mode = "max-autotune-no-cudagraphs" if setup.device.type == "cuda" and setup.autotune else None
     build = cache(lambda: torch.compile(function, mode=mode, dynamic=dynamic))
     return lambda *args, **kwargs: build()(*args, **kwargs)
 

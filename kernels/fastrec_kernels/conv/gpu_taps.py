@@ -26,7 +26,7 @@ def _bias_relu(z: tl.tensor, bias_ptr: tl.tensor, columns: tl.tensor, F: tl.cons
     return tl.where(z < 0.0, 0.0, z)
 
 
-@triton.jit(do_not_specialize=["size", "threshold"])
+@triton.jit(do_not_specialize=["size", "threshold"], do_not_specialize_on_alignment=["seed_ptr"])
 def gather_taps(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
@@ -54,7 +54,7 @@ def gather_taps(
         store_tile(out_ptr, rows.to(tl.int64) * TAPS + tap, valid, columns, E_PADDED, x)
 
 
-@triton.jit(do_not_specialize=["size", "threshold"])
+@triton.jit(do_not_specialize=["size", "threshold"], do_not_specialize_on_alignment=["seed_ptr"])
 def tap_matmul(
     x_ptr: tl.tensor,
     table_ptr: tl.tensor,
@@ -107,7 +107,7 @@ def tap_matmul(
             store_tile(out_ptr, places(out_index_ptr, rows, valid), valid, columns, F, z)
 
 
-@triton.jit(do_not_specialize=["size", "threshold"])
+@triton.jit(do_not_specialize=["size", "threshold"], do_not_specialize_on_alignment=["seed_ptr"])
 def tap_sum(
     words_ptr: tl.tensor,
     index_ptr: tl.tensor,
