@@ -9,7 +9,7 @@ from torch import Tensor
 from fastrec_kernels.additive import reference
 from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.operation import Gradients, Operation, kernels
-from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows import Rows, rows_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 
 
@@ -33,7 +33,7 @@ def _new_hidden(x: Inputs, rows: Rows) -> Tensor:
 
 
 def _forward(x: Inputs) -> tuple[Tensor, ...]:
-    rows = Rows(*x[:4]).lean()
+    rows = rows_of(x)
     hidden = on_huge_pages(_new_hidden(x, rows))
     forward = kernels("additive", x.backend).additive_pool
     return *forward(rows, x.weight, x.bias, x.query, x.keep, hidden if x.training else None), hidden
@@ -46,7 +46,7 @@ def _allocate(x: Inputs) -> tuple[Tensor, ...]:
 
 
 def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
-    rows = Rows(*x[:4]).lean()
+    rows = rows_of(x)
     d_pooled, d_lse, d_scores = gradients
     d_pooled = torch.zeros_like(outputs[0]) if d_pooled is None else d_pooled
     d_rows = new_gradient(rows, x.backend) if "values" in wanted else None

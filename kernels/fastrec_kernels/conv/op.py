@@ -11,7 +11,7 @@ from fastrec_kernels.conv import reference
 from fastrec_kernels.conv.dropout import Dropout
 from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
-from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows import Rows, rows_of
 from fastrec_kernels.rows.op import Layout, zero_under_mask
 
 
@@ -61,7 +61,7 @@ def _allocate(x: ConvInputs) -> tuple[Tensor, ...]:
 
 
 def _forward(x: ConvInputs) -> tuple[Tensor, ...]:
-    rows, (out,) = Rows(*x[:4]).lean(), _allocate(x)
+    rows, (out,) = rows_of(x), _allocate(x)
     on_huge_pages(out)
     if x.in_place and rows.masked:
         zero_under_mask(rows._replace(values=out), x.backend)
@@ -71,7 +71,7 @@ def _forward(x: ConvInputs) -> tuple[Tensor, ...]:
 
 
 def _backward(x: ConvInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
-    rows, dropout = Rows(*x[:4]).lean(), Dropout(x.before, x.after, x.seeds)
+    rows, dropout = rows_of(x), Dropout(x.before, x.after, x.seeds)
     out = _output_rows(x, rows, outputs[0])
     found = kernels("conv", x.backend).conv_backward(
         rows, x.neighbours, x.weight, dropout, out, gradients[0], "values" in wanted, "weight" in wanted
@@ -137,7 +137,7 @@ def _peaks_allocate(x: ConvInputs) -> tuple[Tensor, ...]:
 
 
 def _peaks_backward(x: ConvInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], _: Sequence[str]) -> Gradients:
-    rows = Rows(*x[:4]).lean()
+    rows = rows_of(x)
     found = kernels("conv", x.backend).peaks_backward(rows, x.neighbours, x.weight, *outputs, gradients[0])
     return dict(zip(("values", "weight", "bias"), found, strict=True))
 

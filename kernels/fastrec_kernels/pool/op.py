@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fastrec_kernels.operation import Gradients, Operation, kernels
 from fastrec_kernels.pool import reference
-from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows import Rows, rows_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 
 
@@ -41,7 +41,7 @@ def pool_backward(
 
 
 def _forward(x: PoolInputs) -> tuple[Tensor, ...]:
-    return kernels("pool", x.backend).segment_pool(Rows(*x[:4]).lean(), x.scores, x.partition, x.partitions, x.softmax)
+    return kernels("pool", x.backend).segment_pool(rows_of(x), x.scores, x.partition, x.partitions, x.softmax)
 
 
 def _allocate(x: PoolInputs) -> tuple[Tensor, ...]:
@@ -49,7 +49,7 @@ def _allocate(x: PoolInputs) -> tuple[Tensor, ...]:
 
 
 def _backward(x: PoolInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
-    rows = Rows(*x[:4]).lean()
+    rows = rows_of(x)
     d_rows = new_gradient(rows, x.backend)
     d_scores = pool_backward(x, rows, outputs[0], outputs[1], gradients[0], gradients[1], d_rows)
     return {"scores": d_scores} | ({"values": collect_gradient(rows, d_rows, x.backend)} if "values" in wanted else {})

@@ -1,4 +1,5 @@
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -24,6 +25,12 @@ class Rows(NamedTuple):
     def dim(self) -> int:
         return self.values.shape[1]
 
-    def lean(self) -> "Rows":
-        """The same rows, without an index that a full mask made."""
-        return Rows(self.values, None, self.offsets) if self.masked and self.size == self.values.shape[0] else self
+
+def rows_of(inputs: Sequence[Any]) -> Rows:
+    """The rows in an operation's first four inputs, without an index that a full mask made."""
+    values, index, offsets, masked = inputs[:4]
+    return (
+        Rows(values, None, offsets)
+        if masked and index.shape[0] == values.shape[0]
+        else Rows(values, index, offsets, masked)
+    )

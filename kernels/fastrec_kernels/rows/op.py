@@ -51,7 +51,8 @@ def as_rows(x: Tensor | Rows, mask: Tensor | None, offsets: Tensor | None, dim: 
         raise ValueError(f"the input must have shape {expected}, got {list(values.shape)}")
     if not isinstance(x, Rows):
         layout = lay_out(tuple(x.shape[:-1]), mask, offsets, x.device, plan.backend)
-        flat = x.flatten(0, -2).to(plan.dtype).contiguous()
+        flat = x.flatten(0, -2)
+        flat = (flat if flat.dtype == plan.dtype else flat.to(plan.dtype)).contiguous()
         return Rows(flat, layout.valid, layout.offsets, layout.valid is not None), layout
     if mask is not None or offsets is not None:
         raise ValueError("Rows hold their own offsets and no padding: pass neither mask nor offsets beside them")
@@ -86,7 +87,7 @@ def lay_out(
         return Layout(shape, batch, pack(mask[None], backend)[0], reference.running_total(mask.long())[offsets])
     if mask is None:
         return Layout(shape, batch, None, torch.arange(count + 1, device=device) * shape[-1])
-    return Layout(shape, batch, *pack(mask.reshape(count, shape[-1]), backend))
+    return Layout(shape, batch, *pack(mask if len(shape) == 2 else mask.reshape(count, shape[-1]), backend))
 
 
 def pack(mask: Tensor, backend: str) -> tuple[Tensor, Tensor]:
@@ -112,7 +113,7 @@ def new_gradient(rows: Rows, backend: str, dtype: torch.dtype | None = None) -> 
     """Where a kernel puts the gradient of each row. No two rows share a place, and the places are uninitialised."""
     if rows.masked:
         values = on_huge_pages(torch.empty_like(rows.values, dtype=dtype))
-        return zero_under_mask(rows._replace(values=values), backend)
+        return zero_under_mask(Rows(values, *rows[1:]), backend)
     return Rows(rows.values.new_empty(rows.size, rows.dim, dtype=dtype), None, rows.offsets)
 
 

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
-from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows import Rows, rows_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 from fastrec_kernels.target.mlp import Activation, Dense, Drift, First, Mlp, Moments
-from fastrec_kernels.target.weights import name_gradients
 
 
 def _with_moments(z: Tensor, moments: tuple[Tensor, Tensor] | None) -> tuple[Tensor, ...]:
@@ -37,7 +36,7 @@ def _output_gradient(
         return d_z, None
     pairs = max(z.shape[0], 1)
     slope = d_variance * (2 / pairs)
-    return d_z, Drift(z, d_mean / pairs - slope * mean, slope)
+    return d_z, Drift(z, torch.addcmul(d_mean / pairs, slope, mean, value=-1), slope)
 
 
 class FoldedInputs(NamedTuple):
@@ -54,7 +53,7 @@ class FoldedInputs(NamedTuple):
 
 
 def _folded_forward(x: FoldedInputs) -> tuple[Tensor, ...]:
-    rows, first = Rows(*x[:4]).lean(), First(x.query, x.weight, x.bias)
+    rows, first = rows_of(x), First(x.query, x.weight, x.bias)
     results = _with_moments(*kernels("target", x.backend).folded_linear(rows, first, x.statistics))
     return *results, x.values.detach() if x.relays else x.values.new_empty(0)
 
@@ -67,12 +66,12 @@ def _folded_allocate(x: FoldedInputs) -> tuple[Tensor, ...]:
 def _folded_backward(
     x: FoldedInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]
 ) -> Gradients:
-    rows, first = Rows(*x[:4]).lean(), First(x.query, x.weight, x.bias)
+    rows, first = rows_of(x), First(x.query, x.weight, x.bias)
     d_z, drift = _output_gradient(outputs[:3], gradients[:3], x.statistics)
     backward = kernels("target", x.backend).folded_linear_backward
     if x.relays and gradients[3] is not None:
         # Only pooling's backward pass has seen this tensor, so it is ours to add to, and to return under a new name.
-        d_rows: Rows | None = rows._replace(values=torch.from_numpy(gradients[3].numpy()))
+        d_rows: Rows | None = Rows(gradients[3].detach(), *rows[1:])
         d_first = backward(rows, first, d_z, drift, d_rows, adds=True)
     else:
         d_rows = new_gradient(rows, x.backend) if "values" in wanted else None
@@ -111,7 +110,7 @@ def _act_allocate(x: ActInputs) -> tuple[Tensor, ...]:
 def _act_backward(x: ActInputs, outputs: Sequence[Tensor], gradients: Sequence[Any], _: Sequence[str]) -> Gradients:
     d_out, drift = _output_gradient(outputs, gradients, x.statistics)
     d_z, d_layer = kernels("target", x.backend).act_linear_backward(x.z, x.layer, d_out, drift)
-    return {"z": d_z} | name_gradients(x.layer, d_layer)
+    return {"z": d_z} | d_layer.by_name(x.layer)
 
 
 ACT_LINEAR = Operation("act_linear", ActInputs, _act_forward, _act_allocate, _act_backward, outputs=3)
@@ -120,15 +119,17 @@ ACT_LINEAR = Operation("act_linear", ActInputs, _act_forward, _act_allocate, _ac
 def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> tuple[Tensor, Rows]:
     """`reference.scores`, on checked arguments, and the rows for `segment_pool` alone to pool.
 
-    On the CPU these may be relayed through the first layer. Its backward pass then adds to the gradient that pooling
+    In an eager call these may be relayed through the first layer. Its backward pass then adds to the gradient that pooling
     gave them, where autograd would make a second one and sum the two.
     """
-    relays = backend == "numba" and rows.values.requires_grad and not must_dispatch()
-    relays = relays and (rows.index is None or rows.masked)
+    eager = not must_dispatch()
+    relays = eager and rows.values.requires_grad and (rows.index is None or rows.masked)
     statistics = [not isinstance(layer.activation, Activation) for layer in mlp.layers] + [False]
     z, mean, variance, relayed = FOLDED_LINEAR(*rows, query, mlp.weight, mlp.bias, statistics[0], relays, backend)
     for depth, (activation, weight, bias) in enumerate(mlp.layers):
         if not isinstance(activation, Activation):
-            activation = activation(Moments(mean, variance, rows.offsets[-1] * query.shape[1]))
+            pairs = (rows.size if eager else rows.offsets[-1]) * query.shape[1]
+            activation = activation(Moments(mean, variance, pairs))
         z, mean, variance = ACT_LINEAR(z, *activation, weight, bias, statistics[depth + 1], backend)
-    return z.reshape(rows.size, query.shape[1]), rows._replace(values=relayed) if relays else rows
+    scores = z if eager and query.shape[1] == 1 else z.reshape(rows.size, query.shape[1])
+    return scores, Rows(relayed, *rows[1:]) if relays else rows

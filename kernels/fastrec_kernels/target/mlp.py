@@ -23,7 +23,7 @@ class Moments(NamedTuple):
 
     mean: Tensor  # [H]
     variance: Tensor  # [H], biased
-    pairs: Tensor  # how many there are
+    pairs: int | Tensor  # how many there are; a tensor wherever a graph may be recorded
 
 
 class Layer(NamedTuple):
@@ -54,6 +54,15 @@ class DenseGradient(NamedTuple):
     activation: Tensor  # [3, H]: of alpha, scale and shift. A row is read only where that parameter was given
     weight: Tensor
     bias: Tensor
+
+    def by_name(self, layer: Dense, suffix: str = "") -> dict[str, Tensor]:
+        """The gradient of each of the layer's parameters, under its name and the suffix."""
+        found = {"weight" + suffix: self.weight, "bias" + suffix: self.bias}
+        for row, parameter in enumerate(layer.activation[1:]):
+            if parameter is not None:
+                name, gradient = Activation._fields[1 + row] + suffix, self.activation[row]
+                found[name] = gradient if gradient.shape == parameter.shape else gradient.sum(0, keepdim=True)
+        return found
 
 
 class First(NamedTuple):

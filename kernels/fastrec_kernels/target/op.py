@@ -7,18 +7,17 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.backends import fall_back
-from fastrec_kernels.operation import Gradients, Operation, kernels, must_dispatch
+from fastrec_kernels.operation import Gradients, Operation, kernels
 from fastrec_kernels.pool.op import PoolInputs, allocate_pooled, pool_backward, segment_pool
-from fastrec_kernels.rows import Rows
+from fastrec_kernels.rows import Rows, rows_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 from fastrec_kernels.target import layered, reference
 from fastrec_kernels.target.mlp import Activation, Dense, First, Mlp
-from fastrec_kernels.target.weights import name_gradients
 
 # The largest keys, first and second hidden layer that `mlp_score` takes.
 FUSED_SIZES = {"numba": (1024, 256, 256), "triton": (64, 128, 64)}
 FUSED_GPU_FLOAT32_SIZES = (32, 64, 32)  # larger weights would not fit in shared memory
-KEPT_FLOATS = 2**21  # of the last hidden layer, that the CPU's backward pass reads and need not compute again
+KEPT_FLOATS = {"numba": 2**21, "triton": 0}  # see `_room_to_keep`
 MAX_GPU_WIDTH = 4096  # of a hidden layer, which one block holds a row of
 
 
@@ -46,7 +45,6 @@ class Inputs(NamedTuple):
     partition: Tensor | None
     partitions: int  # 0 for the scores alone
     softmax: bool
-    kept_rows: int
     backend: str
 
     @property
@@ -58,33 +56,36 @@ class Inputs(NamedTuple):
         return layers
 
 
-def _forward(x: Inputs) -> tuple[Tensor, ...]:
-    rows = Rows(*x[:4]).lean()
-    kept = _allocate_kept(x)
-    scores = kernels("target", x.backend).mlp_score(
-        rows, First(x.query, x.weight, x.bias), x.layers, *([kept] if x.kept_rows else [])
-    )
+def _room_to_keep(x: Inputs) -> tuple[Tensor, ...]:
+    """For the last hidden layer of the first rows, which the backward pass then need not compute again."""
+    if not KEPT_FLOATS[x.backend]:
+        return ()
+    candidates, width = x.query.shape[1], (x.weight1 if x.weight2 is None else x.weight2).shape[1]
+    size = min(rows_of(x).size, KEPT_FLOATS[x.backend] // max(candidates * width, 1))
+    return (x.values.new_empty(size, candidates, width),)
+
+
+def _forward(x: Inputs, *kept: Tensor) -> tuple[Tensor, ...]:
+    rows = rows_of(x)
+    scores = kernels("target", x.backend).mlp_score(rows, First(x.query, x.weight, x.bias), x.layers, *kept)
     if x.added is not None:
         scores += x.added
     if x.partitions == 0:
-        return *allocate_pooled(rows, scores.shape[1], 0), scores, kept
-    return *kernels("pool", x.backend).segment_pool(rows, scores, x.partition, x.partitions, x.softmax), scores, kept
-
-
-def _allocate_kept(x: Inputs) -> Tensor:
-    width = (x.weight1 if x.weight2 is None else x.weight2).shape[1]
-    return x.values.new_empty((x.kept_rows, x.query.shape[1], width), dtype=torch.float32)
+        return *allocate_pooled(rows, scores.shape[1], 0), scores
+    return *kernels("pool", x.backend).segment_pool(rows, scores, x.partition, x.partitions, x.softmax), scores
 
 
 def _allocate(x: Inputs) -> tuple[Tensor, ...]:
     rows, candidates = Rows(*x[:4]), x.query.shape[1]
     scores = x.values.new_empty(rows.size, candidates, dtype=torch.float32)
-    return *allocate_pooled(rows, candidates, x.partitions), scores, _allocate_kept(x)
+    return *allocate_pooled(rows, candidates, x.partitions), scores
 
 
-def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str]) -> Gradients:
-    rows, layers = Rows(*x[:4]).lean(), x.layers
-    (pooled, lse, scores, kept), (d_pooled, d_lse, d_direct) = outputs, gradients
+def _backward(
+    x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wanted: Sequence[str], *kept: Tensor
+) -> Gradients:
+    rows, layers = rows_of(x), x.layers
+    (pooled, lse, scores), (d_pooled, d_lse, d_direct) = outputs, gradients
     d_rows = new_gradient(rows, x.backend)
     if x.partitions:
         pooling = PoolInputs(*rows, scores, x.partition, x.partitions, x.softmax, x.backend)
@@ -95,39 +96,32 @@ def _backward(x: Inputs, outputs: Sequence[Tensor], gradients: Sequence[Any], wa
     if d_direct is not None:
         d_scores += d_direct
     d_first, d_layers = kernels("target", x.backend).mlp_score_backward(
-        rows, First(x.query, x.weight, x.bias), layers, d_scores, d_rows, *([kept] if x.kept_rows else [])
+        rows, First(x.query, x.weight, x.bias), layers, d_scores, d_rows, *kept
     )
     found = d_first._asdict()
     for depth, (layer, d_layer) in enumerate(zip(layers, d_layers, strict=True), 1):
-        found |= name_gradients(layer, d_layer, str(depth))
+        found |= d_layer.by_name(layer, str(depth))
     if x.added is not None:
-        found["added"] = d_scores.sum_to_size(x.added.shape)
+        found["added"] = d_scores if d_scores.shape == x.added.shape else d_scores.sum(1, keepdim=True)
     if "values" in wanted:
         found["values"] = collect_gradient(rows, d_rows, x.backend)
     return found
 
 
-ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=4, private=1)
+ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=3, share=_room_to_keep)
 
 
 def _fuses(rows: Rows, mlp: Mlp, backend: str) -> bool:
     if backend == "reference" or len(mlp.layers) not in (1, 2):
         return False
-    if not all(
-        isinstance(each, Activation) and (each.kind != "row_gate" or backend == "numba") for each, _, _ in mlp.layers
-    ):
-        return False
-    sizes = [mlp.weight.shape[1] // 4, *(layer.weight.shape[1] for layer in mlp.layers)]
     single = backend == "triton" and rows.values.dtype == torch.float32
-    limits = FUSED_GPU_FLOAT32_SIZES if single else FUSED_SIZES[backend]
-    return all(size <= limit for size, limit in zip(sizes, limits, strict=False))
-
-
-def _kept_rows(rows: Rows, floats_per_row: int, backend: str) -> int:
-    """None in a compiled graph, which would have to compare sizes that it may not know."""
-    if backend != "numba" or not torch.is_grad_enabled() or must_dispatch():
-        return 0
-    return min(rows.size, KEPT_FLOATS // max(floats_per_row, 1))
+    dim, *widths = FUSED_GPU_FLOAT32_SIZES if single else FUSED_SIZES[backend]
+    for (activation, weight, _), width in zip(mlp.layers, widths, strict=False):
+        if not isinstance(activation, Activation) or weight.shape[1] > width:
+            return False
+        if activation.kind == "row_gate" and backend == "triton":
+            return False
+    return mlp.weight.shape[1] <= 4 * dim
 
 
 def attend(
@@ -148,8 +142,7 @@ def attend(
         layers: list[Any] = [(*each, weight, bias) for each, weight, bias in mlp.layers]  # type: ignore[misc]
         second = layers[1] if len(layers) == 2 else ("", None, None, None, None, None)
         first = (query, mlp.weight, mlp.bias, *layers[0])
-        kept_rows = _kept_rows(rows, query.shape[1] * mlp.layers[-1].weight.shape[1], backend)
-        return ATTEND(*rows, *first, *second, added, partition, partitions, softmax, kept_rows, backend)[:3]
+        return ATTEND(*rows, *first, *second, added, partition, partitions, softmax, backend)
     found, rows = _unfused_scores(rows, query, mlp, backend)
     found = found if added is None else found + added
     return *segment_pool(rows, found, partition, partitions, softmax, backend), found
