@@ -45,7 +45,7 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
         (part, name, rate)
         for part in model.modules()
         for name, rate in vars(part).items()
-        if isinstance(rate, float) and (name.endswith("dropout") or (name == "p" and isinstance(part, nn.Dropout)))
+        if isinstance(rate, float) and ("dropout" in name or (name == "p" and isinstance(part, nn.Dropout)))
     ]
     for part, name, _ in rates:
         setattr(part, name, 0.0)
