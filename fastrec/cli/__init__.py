@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import os
 import re
 import sys
@@ -79,6 +80,9 @@ def program() -> None:
     gc.set_threshold(*gc.get_threshold()[:2], 1000)
     if "WORLD_SIZE" not in os.environ:  # a process group's threads end only when it is collected
         atexit.register(gc.freeze)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A result is worth more than a character that the output's encoding lacks, and a closed pipe shows at once.
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     main()
 
 

@@ -1,9 +1,10 @@
 """Options that several commands share. Each command gives its own default."""
 
+from dataclasses import fields
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 RunFolder = Annotated[Path, Argument(metavar="RUN", help="A folder written by `fastrec train`.")]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU if there is one.")]
@@ -19,3 +20,8 @@ Resume = Annotated[bool, Option("--resume", help="Continue the run in --out. Rep
 ValidateEvery = Annotated[int | None, Option(metavar="STEPS", help="Validate this often, and after each epoch.")]
 CheckpointEvery = Annotated[int | None, Option(metavar="STEPS", help="Save this often, and every two minutes.")]
 Decay = Annotated[float, Option(help="The last share of the steps, over which the learning rate falls to zero.")]
+
+
+def gather(kind: Any, context: Context) -> Any:
+    """The dataclass `kind`, made of the command's options that have its fields' names."""
+    return kind(**{field.name: context.params[field.name] for field in fields(kind) if field.name in context.params})

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
-from typer import Option
+from typer import Context, Option
 
 from fastrec.cli import options
 from fastrec.cli.columns import Columns, with_columns
@@ -17,6 +17,7 @@ def _command(model: str, summary: str) -> Callable[..., None]:
     last_default = 50 if plain else 0
 
     def train(
+        context: Context,
         out: options.Out,
         columns: Columns,
         data: Annotated[
@@ -76,16 +77,7 @@ def _command(model: str, summary: str) -> Callable[..., None]:
         from fastrec.training import Runtime, Settings
         from fastrec.training.din import train_din
 
-        settings = Settings(
-            epochs=epochs,
-            batch_size=batch_size,
-            learning_rate=learning_rate,
-            seed=seed,
-            max_steps=max_steps,
-            validate_every=validate_every,
-            checkpoint_every=checkpoint_every,
-            decay=decay,
-        )
+        settings = options.gather(Settings, context)
         model_options = DinOptions.of(
             model,
             preset,

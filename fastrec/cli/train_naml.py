@@ -3,12 +3,13 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Context, Option
 
 from fastrec.cli import options
 
 
 def train_naml(
+    context: Context,
     out: options.Out,
     data: Annotated[
         Path | None, Option(metavar="MIND_DIR", help="Holds train/ and dev/. Without it the data is synthetic.")
@@ -43,29 +44,7 @@ def train_naml(
     from fastrec.progress import say
     from fastrec.training import Runtime, Settings, naml
 
-    settings = Settings(
-        epochs=epochs,
-        batch_size=batch_size,
-        learning_rate=learning_rate,
-        seed=seed,
-        max_steps=max_steps,
-        validate_every=validate_every,
-        checkpoint_every=checkpoint_every,
-        decay=decay,
-    )
-    model_options = naml.NamlOptions(
-        dim=dim,
-        filters=filters,
-        window=window,
-        hidden=hidden,
-        dropout=dropout,
-        per_position_dropout=per_position_dropout,
-        negatives=negatives,
-        title_length=title_length,
-        body_length=body_length,
-        history_length=history_length,
-        min_count=min_count,
-    )
+    settings, model_options = options.gather(Settings, context), options.gather(naml.NamlOptions, context)
     runtime = Runtime.start(device, dtype)
     naml.train_naml(data, out, settings, model_options, word_vectors=word_vectors, runtime=runtime, resume=resume)
     say(f"Wrote {out}")

@@ -107,7 +107,7 @@ class LogBuilder:
 def _sort_rows(columns: dict[str, np.ndarray], users: int) -> np.ndarray:
     """Sort the columns in place of the old ones, and return the offsets that replace the user column."""
     keys = "time", "item", "category"
-    # CheckedRows that differ only in a label or a feature must not keep the file's order either.
+    # Rows that differ only in a label or a feature must not keep the file's order either.
     if extras := [name for name in columns if name not in ("user", *keys)]:
         order = np.lexsort([columns[name] for name in extras])
         for name in columns:

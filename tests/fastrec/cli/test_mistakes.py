@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import fastrec as package
 from tests.support.cli import fastrec
+from tests.support.processes import run_python
 
 NAML = Path(__file__).parents[1] / "training" / "naml" / "format_1"
 DIN = Path(__file__).parents[1] / "training" / "din" / "run_format_1"
@@ -72,6 +73,11 @@ def test_a_tilde_that_the_shell_left_is_the_home_folder(tmp_path, monkeypatch):
 def test_check_does_not_compare_the_reference_with_itself():
     with package.backend("reference"):
         assert "nothing to check" in refusal("check")
+
+
+def test_an_output_that_lacks_a_character_still_gets_the_result():
+    script = "from fastrec import cli; cli.main = lambda: print('2\\xd7'); cli.program()"
+    assert run_python(script, PYTHONIOENCODING="ascii").stdout == "2\\xd7\n"
 
 
 def test_one_of_a_thing_is_singular(tmp_path):
