@@ -6,6 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from fastrec.nn import scorer
+from fastrec.nn.costs import Costs
+
 Examples = Callable[[Any], Iterable[tuple[Any, ...]]]
 
 
@@ -13,20 +16,12 @@ class Unsupported(Exception):
     """An option or input that an adapter lacks. The layer's own code runs, so raise it before changing any state."""
 
 
-class Overhead(NamedTuple):
-    """What an adapter costs on the CPU, in nanoseconds of the host's forward pass. Shorter jobs stay with the host."""
-
-    inference: float = 0
-    training: float = 0
-    per_position: float = 0
-
-
 class Adapter(NamedTuple):
     name: str
     matches: Callable[[Any], bool]  # whether a layer looks like this adapter's; the probe decides whether it is
     forward: Callable[..., Any]  # takes the layer, then the arguments of the layer's own `forward`
     examples: Examples  # tuples of such arguments, for the probe
-    overhead: Overhead = Overhead()
+    costs: Costs | None = None  # with them, a job on the CPU that the host ends sooner stays with the host
 
 
 def require(condition: bool, reason: str) -> None:
@@ -47,9 +42,7 @@ def having(*paths: str) -> Callable[[Any], bool]:
 def weight_and_bias(module: Any, kind: type[nn.Module] = nn.Linear) -> tuple[Tensor, Tensor]:
     if type(module) is not kind:
         raise Unsupported(f"it has a {type(module).__name__} where a plain {kind.__name__} is expected")
-    weight: Any = module.weight
-    bias: Any = module.bias
-    return weight, weight.new_zeros(weight.shape[0]) if bias is None else bias
+    return scorer.weight_and_bias(module)
 
 
 def require_sequences(x: Tensor, dims: int = 3) -> None:

@@ -6,11 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastrec.adapters.adapter import Adapter, Overhead, as_bool, example_masks, having, require, require_sequences
+from fastrec.adapters.adapter import Adapter, as_bool, example_masks, having, require, require_sequences
 from fastrec.adapters.mlp import read_mlp
 from fastrec.adapters.target import key_weights, pooled_keys
-
-OVERHEAD = Overhead(500e3, 1000e3)
+from fastrec.nn.costs import HOST_TARGET
 
 
 def _deepctr(layer: Any, query: Tensor, keys: Tensor, keys_length: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -79,18 +78,24 @@ def _histories(modules: Any) -> list[tuple[Tensor, Tensor, Tensor]]:
 
 
 ADAPTERS = (
-    Adapter("DeepCTR-Torch target attention", having("local_att.dnn.linears"), _deepctr, _deepctr_examples, OVERHEAD),
     Adapter(
-        "FuxiCTR target attention", having("attention_layer.mlp", "use_softmax"), _fuxictr, _fuxictr_examples, OVERHEAD
+        "DeepCTR-Torch target attention", having("local_att.dnn.linears"), _deepctr, _deepctr_examples, HOST_TARGET
     ),
     Adapter(
-        "torch-rechub target attention", having("attention.mlp", "use_softmax"), _rechub, _rechub_examples, OVERHEAD
+        "FuxiCTR target attention",
+        having("attention_layer.mlp", "use_softmax"),
+        _fuxictr,
+        _fuxictr_examples,
+        HOST_TARGET,
+    ),
+    Adapter(
+        "torch-rechub target attention", having("attention.mlp", "use_softmax"), _rechub, _rechub_examples, HOST_TARGET
     ),
     Adapter(
         "RecBole target attention",
         having("att_mlp_layers.mlp_layers", "mask_mat"),
         _recbole,
         _recbole_examples,
-        OVERHEAD,
+        HOST_TARGET,
     ),
 )

@@ -7,8 +7,12 @@ from torch import Tensor, nn
 
 from fastrec.adapters.adapter import require, require_sequences, weight_and_bias
 from fastrec.adapters.lookup import look_up
+from fastrec.nn import costs, routes
 from fastrec.nn.functional import text_encoder
 from fastrec_kernels.rows.checks import check_range
+
+# Nanoseconds of work that a job must have before repeated texts are looked for, and that cutting out padding costs.
+HASHING, CUTTING, CUTTING_PER_TOKEN = 500e3, 200e3, 30
 
 
 class Attention(NamedTuple):
@@ -33,11 +37,26 @@ def encode(tokens: Tensor, embedding: Any, conv: Any, attention: Attention, drop
         return text_encoder(positions, words, *weights, dropout=dropout, padding=None)
     check_range("token ids", tokens, embedding.weight.shape[0])
     if dropout > 0:
-        words, ids = _distinct_words(embedding, tokens)
-        return text_encoder(ids, words, *weights, dropout=dropout, padding=None)
-    texts, text_of_row = _distinct_texts(tokens)
-    encoded = _encode_without_dropout(texts, embedding, weights)
+        return _encode_all(tokens, embedding, weights, dropout)
+    # The word table makes a repeated word's convolution cheap, which leaves its pooling.
+    row = costs.balance(costs.POOLING, (attention.weight.shape,), False, False).row
+    row *= costs.TRAINING_PASSES if torch.is_grad_enabled() else 1
+    texts, text_of_row = _distinct_texts(tokens) if _pays(tokens.numel() * row, HASHING) else (tokens, None)
+    blanks = int((texts == (embedding.padding_idx or 0)).count_nonzero())
+    if _pays(blanks * row, CUTTING + CUTTING_PER_TOKEN * texts.numel()):
+        encoded = _encode_without_blanks(texts, embedding, weights)
+    else:
+        encoded = _encode_all(texts, embedding, weights, 0.0)
     return encoded if text_of_row is None else encoded.index_select(0, text_of_row)
+
+
+def _pays(saved: float, spent: float) -> bool:
+    return saved > spent or not routes.is_automatic()
+
+
+def _encode_all(tokens: Tensor, embedding: Any, weights: tuple[Any, ...], dropout: float) -> Tensor:
+    words, ids = _distinct_words(embedding, tokens)
+    return text_encoder(ids, words, *weights, dropout=dropout, padding=None)
 
 
 def _distinct_words(embedding: Any, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -59,7 +78,7 @@ def _distinct_texts(tokens: Tensor) -> tuple[Tensor, Tensor | None]:
     return (texts, text_of_row) if torch.equal(texts[text_of_row], tokens) else (tokens, None)
 
 
-def _encode_without_dropout(tokens: Tensor, embedding: Any, weights: tuple[Any, ...]) -> Tensor:
+def _encode_without_blanks(tokens: Tensor, embedding: Any, weights: tuple[Any, ...]) -> Tensor:
     """Windows that hold only padding all give the same features, so a text keeps one, which stands for the others."""
     filters, bias = weights[:2]
     window, padding = filters.shape[2], embedding.padding_idx or 0

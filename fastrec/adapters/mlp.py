@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastrec.adapters.adapter import Unsupported, require, weight_and_bias
 from fastrec.nn.dice import normalised_gate
 from fastrec.nn.functional import Activation, Layer, Mlp
+from fastrec.nn.scorer import describe_activation
 from fastrec_kernels.target.mlp import ROW_GATE_EPSILON
 
 
@@ -37,6 +38,11 @@ class _Chain:
         self._close()
         weight, bias = self.maps.pop()
         self.maps.append(((scale[:, None] * weight).to(weight.dtype), (scale * bias + shift).to(bias.dtype)))
+
+    def rescale(self, factor: float) -> None:
+        self._close()
+        weight, bias = self.maps.pop()
+        self.maps.append((weight * factor, bias * factor))
 
     def activate(self, activation: Any) -> None:
         self._close()
@@ -67,7 +73,7 @@ def read_mlp(modules: Iterable[Any], scale: float = 1.0) -> Mlp:
         elif i + 1 == len(steps) or not _is_row_dice(steps[i + 1]):
             _add_norm(chain, module)
     if scale != 1:
-        chain.affine(chain.constant(scale), chain.constant(0))
+        chain.rescale(scale)
     return chain.finish()
 
 
@@ -83,7 +89,8 @@ def _does_nothing(module: Any) -> bool:
 
 
 def _is_dice(module: Any) -> bool:
-    return isinstance(getattr(module, "alpha", None), Tensor)
+    """A missing attribute is slow to look up, so torch's own modules are ruled out first."""
+    return not type(module).__module__.startswith("torch.nn") and isinstance(getattr(module, "alpha", None), Tensor)
 
 
 def _is_row_dice(module: Any) -> bool:
@@ -109,18 +116,12 @@ def _add_norm(chain: _Chain, norm: Any) -> None:
 
 def _add_activation(chain: _Chain, module: Any) -> None:
     kind = type(module)
-    if kind is nn.ReLU:
-        chain.activate(Activation("leaky"))
-    elif kind is nn.PReLU:
-        chain.activate(Activation("leaky", module.weight))
+    if (known := describe_activation(module)) is not None:
+        chain.activate(known)
     elif kind is nn.LeakyReLU:
         chain.activate(Activation("leaky", chain.constant(module.negative_slope, 1)))
-    elif kind is nn.Sigmoid:
-        chain.activate(Activation("sigmoid"))
-    elif kind is nn.SiLU:
-        chain.activate(Activation("gate"))
     elif kind is nn.Tanh:  # tanh(z) = 2 sigmoid(2 z) − 1
-        chain.affine(chain.constant(2), chain.constant(0))
+        chain.rescale(2)
         chain.activate(Activation("sigmoid"))
         chain.affine(chain.constant(2), chain.constant(-1))
     elif _is_dice(module) and hasattr(module, "bn"):

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from fastrec.adapters.adapter import (
     Adapter,
-    Overhead,
     as_bool,
     example_masks,
     having,
@@ -18,12 +17,8 @@ from fastrec.adapters.adapter import (
     weight_and_bias,
 )
 from fastrec.adapters.encoder import Attention, encode
+from fastrec.nn.costs import HOST_ENCODER, HOST_POOLING
 from fastrec.nn.functional import attention_pooling
-from fastrec_kernels.additive.op import additive_pool
-from fastrec_kernels.backends import plan
-from fastrec_kernels.rows.op import as_rows
-
-POOLING_OVERHEAD, ENCODER_OVERHEAD = Overhead(100e3, 150e3), Overhead(400e3, 400e3, 250)
 
 
 def _yusanshi_weights(layer: Any) -> Attention:
@@ -49,7 +44,7 @@ def _unmasked(name: str, query: str, weights: Callable[[Any], Attention]) -> Ada
             yield (x,)
             yield (x * mask[:, :, None],)  # an edited copy may take rows of zeros for padding
 
-    return Adapter(name, matches, forward, examples, POOLING_OVERHEAD)
+    return Adapter(name, matches, forward, examples, HOST_POOLING)
 
 
 def _pool_with_epsilon(x: Tensor, mask: Tensor | None, first: Any, second: Any, epsilon: float) -> Tensor:
@@ -57,10 +52,8 @@ def _pool_with_epsilon(x: Tensor, mask: Tensor | None, first: Any, second: Any, 
     require_sequences(x)
     (weight, bias), (query, offset) = weight_and_bias(first), weight_and_bias(second)
     require(query.shape[0] == 1, "it has several attention heads")
-    how = plan(x, weight=weight, bias=bias, query=query)
-    rows, _ = as_rows(x, as_bool(mask, x), None, weight.shape[1], how)
-    pooled, lse, _ = additive_pool(rows, weight, bias, query[0], None, how.backend)
-    return (pooled * (lse + offset - math.log(epsilon)).sigmoid()[:, None]).to(how.result)
+    pooled, lse = attention_pooling(x, weight, bias, query[0], as_bool(mask, x), log_sum_exp=True)
+    return (pooled * (lse + (offset - math.log(epsilon))).sigmoid().unsqueeze(1)).type_as(pooled)
 
 
 def _legommenders(layer: Any, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -110,27 +103,27 @@ ADAPTERS = (
         _is_legommenders,
         _legommenders,
         lambda layer: _masked_examples(layer.encoder[0]),
-        POOLING_OVERHEAD,
+        HOST_POOLING,
     ),
     Adapter(
         "yflyl613 additive attention",
         having("att_fc1", "att_fc2"),
         _yflyl613,
         lambda layer: _masked_examples(layer.att_fc1),
-        POOLING_OVERHEAD,
+        HOST_POOLING,
     ),
     Adapter(
         "yusanshi text encoder",
         having("word_embedding", "CNN", "dropout_probability", "additive_attention.attention_query_vector"),
         _yusanshi_encoder,
         lambda layer: _texts(layer.word_embedding),
-        ENCODER_OVERHEAD,
+        HOST_ENCODER,
     ),
     Adapter(
         "NewsRecLib text encoder",
         having("embedding_layer", "cnn", "dropout", "additive_attention.query"),
         _newsreclib_encoder,
         lambda layer: _texts(layer.embedding_layer),
-        ENCODER_OVERHEAD,
+        HOST_ENCODER,
     ),
 )

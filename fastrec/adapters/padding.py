@@ -9,7 +9,8 @@ from torch.nn.functional import linear
 from fastrec.nn.functional import Activation, Mlp, Moments, target_scores, weighted_pooling
 from fastrec_kernels.backends import choose
 from fastrec_kernels.operation import must_dispatch
-from fastrec_kernels.repeats.op import Collapsed, collapse_runs
+from fastrec_kernels.repeats.op import collapse_runs
+from fastrec_kernels.repeats.reference import Collapsed
 from fastrec_kernels.target.reference import activate
 
 # Collapsing costs a copy of the keys and some small operations, so it must remove this many rows and this share.

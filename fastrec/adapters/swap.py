@@ -14,15 +14,13 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from fastrec.adapters.adapter import Adapter, Unsupported, require
-from fastrec.nn import routes
+from fastrec.adapters.sizing import Sizes, is_faster_in_host, sizes_of
 from fastrec_kernels.backends import choose, is_recording
-
-LEAST_SAVING = 20  # nanoseconds a position: on a large enough job, the kernels win at any width
 
 
 def swap(layer: nn.Module, adapter: Adapter) -> None:
-    parts: Any = tuple(_stock_class(part) for part in layer.modules())
-    layer.__class__ = _accelerated_class(adapter, parts, _least_positions(layer, adapter))
+    parts: Any = tuple(map(_stock_class, [layer, *_descendants(layer)]))
+    layer.__class__ = _accelerated_class(adapter, parts, sizes_of(layer))
 
 
 def unswap(layer: nn.Module) -> None:
@@ -50,19 +48,25 @@ def _listed(parameters: list[inspect.Parameter]) -> str:
     return ", ".join(str(each.replace(annotation=inspect.Parameter.empty)) for each in parameters)
 
 
+def _descendants(layer: nn.Module) -> list[Any]:
+    """`modules()` builds every name, and takes five times as long."""
+    found = [child for child in layer._modules.values() if child is not None]
+    return found + [part for child in found if child._modules for part in _descendants(child)]
+
+
 def _stock_class(layer: nn.Module) -> type[nn.Module]:
     return getattr(type(layer), "_fastrec_stock", type(layer))
 
 
 @functools.cache
-def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...], least: tuple[int, int]) -> type[nn.Module]:
+def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...], sizes: Sizes) -> type[nn.Module]:
     stock, fused = parts[0], adapter.forward
     names, own = argument_names(stock, adapter), stock.forward
 
     @functools.wraps(own)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         arguments = [*args, *kwargs.values()]
-        if _is_small(arguments, least[1 if torch.is_grad_enabled() else 0]):
+        if adapter.costs is not None and is_faster_in_host(adapter.costs, sizes, self.training, arguments):
             return own(self, *args, **kwargs)
         if _has_kernels(arguments) and _is_as_probed(self, parts) and all(k in names for k in kwargs):
             try:
@@ -86,27 +90,6 @@ def _accelerated_class(adapter: Adapter, parts: tuple[type[nn.Module], ...], lea
     return metaclass(stock.__name__, (stock,), members)
 
 
-def _least_positions(layer: nn.Module, adapter: Adapter) -> tuple[int, int]:
-    """The size of a job from which the adapter makes up for its overhead, in inference and in training."""
-    weights: list[Any] = [part.weight for part in layer.modules() if type(part) in (nn.Linear, nn.Conv2d)]
-    inference, training, per_position = adapter.overhead
-    saved = max(sum(map(routes.row_nanoseconds, weights)) - per_position, LEAST_SAVING)
-    return int(inference / saved), int(training / saved)
-
-
-def _is_small(arguments: list[Any], least: int) -> bool:
-    """Positions are counted in sequences [B, L, D], or in tokens [B, L]."""
-    if not routes.is_automatic():
-        return False
-    positions = 0
-    for each in arguments:
-        if isinstance(each, Tensor) and each.dim() > (2 if each.is_floating_point() else 1):
-            if not each.is_cpu:
-                return False
-            positions = max(positions, each.shape[0] * each.shape[1])
-    return 0 < positions < least
-
-
 def _has_kernels(arguments: list[Any]) -> bool:
     """Where fastrec would run plain PyTorch, the layer's own code runs. So an exported graph is the stock graph."""
     if is_recording() or any(isinstance(each, torch.fx.Proxy) for each in arguments):
@@ -119,7 +102,7 @@ def _has_kernels(arguments: list[Any]) -> bool:
 
 def _is_as_probed(layer: nn.Module, parts: tuple[type[nn.Module], ...]) -> bool:
     """False once a child is hooked or replaced, as profilers, pruning, quantisation and LoRA do."""
-    children = list(layer.modules())[1:]
+    children = _descendants(layer)
     if len(children) != len(parts) - 1 or torch_module._global_forward_hooks or torch_module._global_forward_pre_hooks:
         return False
     if torch_module._global_backward_hooks or torch_module._global_backward_pre_hooks:

@@ -1,9 +1,8 @@
-"""The layers on padded tensors in a few PyTorch operations, for the jobs that `routes` keeps from the kernels.
+"""The layers on padded tensors in the fewest PyTorch operations, for the jobs that `routes` keeps from the kernels.
 
-Masks are bool or None. What lies under one is replaced by zeros first, so a softmax over nothing pools to zeros.
+The references gather and scatter rows, which takes several times as long. Masks here are bool, or None if full.
 """
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,30 +12,39 @@ from torch.nn import functional
 
 from fastrec.nn.dice import Dice
 
-SELECTED_FLOATS = 2**12  # `torch.where` is not vectorised: from this size a search for NaN and a product are faster
+HARMLESS_NORM = 1e9  # padding below this overflows nowhere, so weights of zero hide it
 NATIVE_FLOATS = 20_480  # up to which PyTorch convolves a single sequence itself
 UNFOLDED_FLOATS = 2**17  # windows that would hold more are left to oneDNN, which is slower to start
 
 
 def attention_pooling(x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor, query: Tensor) -> Tensor:
     """x [B, L, D] -> [B, D]"""
-    x = _zeroed(x, mask)
-    scores = functional.linear(x, weight, bias).tanh() @ query
-    return torch.bmm(_hidden(scores, mask).softmax(1)[:, None], x).squeeze(1)
+    batch, length, dim = x.shape
+    x = _for_softmax(x, mask)
+    scores = torch.mv(functional.linear(x.reshape(-1, dim), weight, bias).tanh_(), _cast(query))
+    return torch.bmm(_softmax(scores.view(batch, 1, length), mask), x).squeeze(1)
 
 
 def text_cnn(x: Tensor, mask: Tensor | None, convs: Sequence[Any], pool: str | None) -> Tensor:
     """x [B, L, E] -> [B, L, ΣF], or [B, ΣF] with `pool`"""
-    x = _zeroed(x, mask)
+    harmless = mask is None or _is_harmless(x)
+    if mask is not None:
+        mask = mask.unsqueeze(2)
+        x = x * mask if harmless else torch.where(mask, x, 0.0)
     parts = [_convolve(x, conv.weight, conv.bias) for conv in convs]
-    out = _zeroed(parts[0] if len(parts) == 1 else torch.cat(parts, 2), mask).relu()
-    return out.max(1).values if pool else out.contiguous()
+    z = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
+    if mask is not None:  # unseen by autograd: the ReLU of a zero passes no gradient
+        z.detach().mul_(mask) if harmless else z.detach().masked_fill_(~mask, 0)
+    return z.max(1).values.relu() if pool else z.relu().contiguous()
 
 
-def text_encoder(tokens: Tensor, embedding: Tensor, conv: Any, pool: Any, dropout: float) -> Tensor:
+def text_encoder(
+    tokens: Tensor, mask: Tensor | None, embedding: Tensor, conv: Any, pool: Any, dropout: float
+) -> Tensor:
     """tokens [B, L] -> [B, F]"""
-    mask = None if tokens.all() else tokens != 0
-    words = _zeroed(functional.embedding(tokens, embedding), mask)
+    words = torch.embedding(embedding, tokens, padding_idx=0)
+    if mask is not None and embedding.detach()[0].any():
+        words = torch.where(mask.unsqueeze(2), words, 0.0)
     features = _convolve(torch.dropout(words, dropout, True), conv.weight, conv.bias).relu()
     proj = pool.proj
     return attention_pooling(torch.dropout(features, dropout, True), mask, proj.weight, proj.bias, pool.query)
@@ -44,70 +52,103 @@ def text_encoder(tokens: Tensor, embedding: Tensor, conv: Any, pool: Any, dropou
 
 def target_attention(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any], softmax: bool) -> Tensor:
     """query [B, (C,) D], keys [B, L, D] -> like query"""
-    keys = _zeroed(keys, mask)
-    scores = _scores(query, keys, mask, mlp)
-    weights = _hidden(scores, None if mask is None else mask[:, None]).softmax(2) if softmax else scores
-    return torch.bmm(weights, keys).view(query.shape)
+    keys = _for_softmax(keys, mask) if softmax else _for_weights(keys, mask)
+    weights = _scores(query, keys, mask, mlp)
+    if softmax:
+        weights = _softmax(weights, mask)
+    elif mask is not None:
+        weights = weights * mask.unsqueeze(1)
+    pooled = torch.bmm(weights, keys)
+    return pooled if query.dim() == 3 else pooled.squeeze(1)
 
 
 def partitioned_attention(
     query: Tensor, keys: Tensor, member: Tensor, mask: Tensor | None, mlp: Sequence[Any], softmax: bool
 ) -> tuple[Tensor, Tensor]:
     """member [B, 1, P, L] says which valid keys each partition holds -> pooled [B, (C,) P, D] and its log-sum-exp"""
-    keys = _zeroed(keys, mask)
-    scores = _scores(query, keys, mask, mlp)[:, :, None]
+    keys = _for_weights(keys, mask)
+    scores = _scores(query, keys, mask, mlp).unsqueeze(2)
     if softmax:
-        scores = _hidden(scores.float(), member)
-        weights, lse = scores.softmax(3).to(keys.dtype), torch.where(member.any(3), scores.logsumexp(3), -torch.inf)
+        logits = torch.where(member, scores.float(), -1e30)
+        weights, lse = (
+            (logits.softmax(3) * member).to(scores.dtype),
+            torch.threshold(logits.logsumexp(3), -1e29, -torch.inf),
+        )
     else:
-        weights, lse = scores, member.sum(3, dtype=torch.float32).log().repeat(1, scores.shape[1], 1)
-    shape = (*query.shape[:-1], member.shape[2])
-    return torch.bmm((weights * member).flatten(1, 2), keys).view(*shape, -1), lse.view(shape)
+        weights, lse = scores * member, member.sum(3, dtype=torch.float32).log_()
+        lse = lse if scores.shape[1] == 1 else lse.repeat(1, scores.shape[1], 1)
+    pooled = torch.bmm(weights.flatten(1, 2), keys)
+    return (pooled.view(*lse.shape, -1), lse) if query.dim() == 3 else (pooled, lse.squeeze(1))
 
 
-def _zeroed(x: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:
-        return x
-    if x.numel() >= SELECTED_FLOATS and math.isfinite(x.detach().sum()):
-        return x * mask.unsqueeze(2)
+def _cast(vector: Tensor) -> Tensor:
+    """Autocast leaves `mv` alone."""
+    return vector.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else vector
+
+
+def _is_harmless(x: Tensor) -> bool:
+    """A look is far cheaper than `torch.where`, which is not vectorised and has a backward pass."""
+    return torch.linalg.vector_norm(x.detach()).item() < HARMLESS_NORM
+
+
+def _for_weights(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None or _is_harmless(x) else torch.where(mask.unsqueeze(2), x, 0.0)
+
+
+def _for_softmax(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The softmax of an empty sequence is even, so it must find zeros to pool."""
+    if mask is None or mask.any(1).all():
+        return _for_weights(x, mask)
     return torch.where(mask.unsqueeze(2), x, 0.0)
 
 
-def _hidden(scores: Tensor, mask: Tensor | None) -> Tensor:
-    return scores if mask is None else torch.where(mask, scores, torch.finfo(scores.dtype).min)
+def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
+    """Of scores [B, C, L], which are overwritten unseen by autograd: a weight of zero passes no gradient."""
+    if mask is not None:
+        scores.detach().masked_fill_(~mask.unsqueeze(1), torch.finfo(scores.dtype).min)
+    return scores.softmax(2)
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     window = weight.shape[2]
-    if window > 1 and len(x) == 1 and x.numel() <= NATIVE_FLOATS:
-        return torch.conv1d(x.mT, weight, bias, padding=window // 2).mT[:, 1 - window % 2 :]
-    if window == 1 or x.numel() * window <= UNFOLDED_FLOATS:
-        x = x if window == 1 else functional.pad(x, (0, 0, (window - 1) // 2, window // 2)).unfold(1, window, 1)
+    if window == 1 or x.shape[1] == 1:
+        return functional.linear(x, weight.flatten(1) if window == 1 else weight[:, :, (window - 1) // 2], bias)
+    if x.shape[0] == 1 and x.numel() <= NATIVE_FLOATS:
+        out = torch.conv1d(x.mT, weight, bias, padding=window // 2).mT
+    elif x.numel() * window <= UNFOLDED_FLOATS:
+        x = functional.pad(x, (0, 0, (window - 1) // 2, window // 2)).unfold(1, window, 1)
         return functional.linear(x.flatten(2), weight.flatten(1), bias)
-    # As channels-last images of height 1, which oneDNN reads and writes without transposing them.
-    out = torch.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, window // 2))
-    out = out.permute(0, 2, 3, 1).squeeze(1)
+    else:  # as channels-last images of height 1, which oneDNN reads and writes without transposing them
+        out = torch.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, window // 2))
+        out = out.permute(0, 2, 3, 1).squeeze(1)
     return out if window % 2 else out[:, 1:]
 
 
 def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]) -> Tensor:
     """[B, C, L]"""
     batch, length, dim = keys.shape
-    q, k = torch.broadcast_tensors(query.reshape(batch, 1, -1, dim), keys.unsqueeze(2))
-    z = torch.cat([q, k, q - k, q * k], 3)
-    if mask is None or not any(type(module) is Dice and module.norm.training for module in mlp):
-        return _run(mlp, z.view(-1, 4 * dim)).view(batch, length, -1).mT
-    valid = mask.flatten().nonzero().squeeze(1)  # batch statistics cover these alone
-    found = _run(mlp, z.flatten(0, 1).index_select(0, valid).flatten(0, 1)).view(len(valid), -1)
-    return found.new_zeros(batch * length, found.shape[1]).index_copy(0, valid, found).view(batch, length, -1).mT
+    if query.numel() == batch * dim:
+        q, k = (query if query.dim() == 3 else query.unsqueeze(1)).expand(-1, length, -1), keys
+    else:
+        q, k = torch.broadcast_tensors(query.unsqueeze(2), keys.unsqueeze(1))
+    z = torch.cat([q, k, q - k, q * k], -1).view(-1, 4 * dim)
+    if mask is None or not uses_batch_statistics(mlp):
+        return _run(mlp, z).view(batch, -1, length)
+    valid = mask.unsqueeze(1).expand(-1, len(z) // mask.numel(), -1).flatten().nonzero().view(-1)
+    found = _run(mlp, z.index_select(0, valid))  # batch statistics cover these alone
+    return found.new_zeros(len(z), 1).index_add_(0, valid, found).view(batch, -1, length)
+
+
+def uses_batch_statistics(mlp: Sequence[Any]) -> bool:
+    return any(type(module) is Dice and module.norm.training for module in mlp[1::2])
 
 
 def _run(mlp: Sequence[Any], z: Tensor) -> Tensor:
     """`forward` is called directly: hooks do not fire with the kernels either."""
     for module in mlp:
         if type(module) is Dice:
-            gate = nn.BatchNorm1d.forward(module.norm, z).sigmoid()
-            z = z * torch.addcmul(gate, module.alpha, 1 - gate)
+            gate = nn.BatchNorm1d.forward(module.norm, z).sigmoid_()
+            z = z * torch.lerp(gate, gate.new_ones(()), module.alpha.type_as(gate))
         else:
             z = type(module).forward(module, z)
     return z

@@ -1,6 +1,6 @@
 """The layers of the DIN family."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -9,32 +9,9 @@ from torch.nn.functional import softplus
 
 from fastrec.nn import routes
 from fastrec.nn.checks import check_positive
-from fastrec.nn.dice import Dice
-from fastrec.nn.functional import Activation, Layer, Mlp, partitioned_attention, target_attention
+from fastrec.nn.functional import Mlp, partitioned_attention, target_attention
+from fastrec.nn.scorer import ACTIVATIONS, describe
 from fastrec_kernels.rows import Rows
-
-ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
-    "relu": lambda width: nn.ReLU(),
-    "prelu": nn.PReLU,
-    "sigmoid": lambda width: nn.Sigmoid(),
-    "silu": lambda width: nn.SiLU(),
-    "dice": Dice,
-}
-
-
-def describe_activation(module: nn.Module) -> Any:
-    """One of `ACTIVATIONS`, as the functional forms take it."""
-    if isinstance(module, Dice):
-        return module.activation()
-    if isinstance(module, nn.PReLU):
-        return Activation("leaky", module.weight)
-    if isinstance(module, nn.ReLU):
-        return Activation("leaky")
-    if isinstance(module, nn.Sigmoid):
-        return Activation("sigmoid")
-    if isinstance(module, nn.SiLU):
-        return Activation("gate")
-    raise TypeError(f"the kernels have no {type(module).__name__} activation: use one of {', '.join(ACTIVATIONS)}")
 
 
 class _Scorer(nn.Module):
@@ -56,14 +33,7 @@ class _Scorer(nn.Module):
 
     def describe(self) -> Mlp:
         """`mlp`, as the functional forms take it."""
-        modules: list[Any] = list(self.mlp)
-        if len(modules) % 2 == 0 or not all(isinstance(module, nn.Linear) for module in modules[::2]):
-            raise TypeError("mlp must alternate between nn.Linear and an activation, and end in nn.Linear")
-        layers = [
-            Layer(describe_activation(activation), linear.weight, linear.bias)
-            for activation, linear in zip(modules[1::2], modules[2::2], strict=True)
-        ]
-        return Mlp(modules[0].weight, modules[0].bias, tuple(layers))
+        return describe(self.mlp)
 
 
 class TargetAttention(_Scorer):
@@ -140,4 +110,4 @@ class PartitionedAttention(_Scorer):
             softmax=self.softmax,
             need_weights=need_weights,
         )
-        return pooled, lse if log_sum_exp else softplus(lse).to(pooled.dtype), *weights
+        return pooled, lse if log_sum_exp else softplus(lse).type_as(pooled), *weights

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fastrec.nn import routes
 from fastrec.nn.checks import check_pool, check_positive, check_rate
 from fastrec.nn.functional import attention_pooling, text_cnn, text_encoder
+from fastrec.nn.scorer import weight_and_bias
 from fastrec_kernels.rows import Rows
 
 
@@ -31,10 +32,8 @@ class AttentionPooling(nn.Module):
         """x [..., L, D] -> [..., D], or x [N, D] with offsets [B + 1] -> [B, D]."""
         if offsets is None and not need_weights and (out := routes.attention_pooling(self, x, mask)) is not None:
             return out
-        proj = self.proj
-        return attention_pooling(
-            x, proj.weight, proj.bias, self.query, mask, offsets=offsets, need_weights=need_weights
-        )
+        weight, bias = weight_and_bias(self.proj)
+        return attention_pooling(x, weight, bias, self.query, mask, offsets=offsets, need_weights=need_weights)
 
 
 class TextCNN(nn.Module):
@@ -53,7 +52,8 @@ class TextCNN(nn.Module):
         convs: list[Any] = list(self.convs)
         if offsets is None and (out := routes.text_cnn(convs, self.pool, x, mask)) is not None:
             return out
-        weights, biases = [conv.weight for conv in convs], [conv.bias for conv in convs]
+        pairs = [weight_and_bias(conv) for conv in convs]
+        weights, biases = [weight for weight, _ in pairs], [bias for _, bias in pairs]
         return text_cnn(x, weights, biases, mask, offsets=offsets, pool=self.pool)
 
 
@@ -100,8 +100,7 @@ class TextEncoder(nn.Module):
         return self._run(words, None, None, need_weights)
 
     def _run(self, tokens: Tensor | Rows, embedding: Tensor | None, offsets: Tensor | None, need_weights: bool) -> Any:
-        conv: Any = self.cnn.convs[0]
-        pool = self.pool
-        weights = conv.weight, conv.bias, pool.proj.weight, pool.proj.bias, pool.query
+        (conv, *_), pool = self.cnn.convs, self.pool
+        weights = *weight_and_bias(conv), *weight_and_bias(pool.proj), pool.query
         dropout = self.dropout if self.training else 0.0
         return text_encoder(tokens, embedding, *weights, offsets=offsets, dropout=dropout, need_weights=need_weights)

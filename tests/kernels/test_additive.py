@@ -51,11 +51,9 @@ def test_scores_far_apart(site):
 
 
 def test_tiny_weights(site):
-    layer = AttentionPooling(17, 9).requires_grad_(False)
-    layer.proj.weight *= 1e-4
-    layer.proj.bias = torch.nn.Parameter(torch.zeros(9))
-    layer.query.requires_grad_()
-    layer.state_dict = dict  # keeps the bias at zero
+    layer = AttentionPooling(17, 9)
+    layer.proj = torch.nn.Linear(17, 9, bias=False)  # a bias would drown the products
+    layer.proj.weight.data *= 1e-4
     site.check(layer, **sequences("packed", [150, 3, 70], 17))
 
 

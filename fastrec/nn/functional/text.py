@@ -25,15 +25,17 @@ def attention_pooling(
     *,
     offsets: Tensor | None = None,
     need_weights: bool = False,
+    log_sum_exp: bool = False,
 ) -> Any:
     """The sum over valid i of softmax_i(query · tanh(weight @ x_i + bias)) x_i: x [..., L, D] -> [..., D].
 
-    With `need_weights`, also the softmax [..., L].
+    With `need_weights`, also the softmax [..., L]. With `log_sum_exp`, last also that of the scores [...], which is
+    at least float32.
     """
     _check_attention(weight, bias, query, "D")
     how = plan(values_of(x), weight=weight, bias=bias, query=query)
     rows, layout = as_rows(x, mask, offsets, weight.shape[1], how)
-    return _pool(rows, layout, weight, bias, query, None, how, need_weights)
+    return _pool(rows, layout, weight, bias, query, None, how, need_weights, log_sum_exp)
 
 
 def text_cnn(
@@ -127,13 +129,16 @@ def _pool(
     keep: Tensor | None,
     how: Plan,
     need_weights: bool,
+    log_sum_exp: bool = False,
 ) -> Any:
     pooled, lse, scores = additive_pool(rows, weight, bias, query, keep, how.backend)
-    pooled = how.hand_over(pooled, *layout.batch, rows.dim)
-    if not need_weights:
-        return pooled
-    weights = softmax_weights(rows.offsets, scores[:, None], lse[:, None, None], None)
-    return pooled, layout.spread(weights[:, 0, 0].to(how.result))
+    results = [how.hand_over(pooled, *layout.batch, rows.dim)]
+    if need_weights:
+        weights = softmax_weights(rows.offsets, scores[:, None], lse[:, None, None], None)
+        results.append(layout.spread(weights[:, 0, 0].to(how.result)))
+    if log_sum_exp:
+        results.append(lse if len(layout.batch) == 1 else lse.reshape(layout.batch))
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def _check_attention(weight: Tensor, bias: Tensor, query: Tensor, dim: int | str) -> None:

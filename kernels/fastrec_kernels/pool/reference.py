@@ -34,7 +34,8 @@ def segment_pool(
     terms = weights[:, :, None] * x[:, None]
     pooled = terms.new_zeros(groups, candidates, rows.dim).scatter_add(0, member[:, :, None].expand_as(terms), terms)
     shape = (rows.batch, partitions, candidates)
-    return pooled.reshape(*shape, rows.dim).transpose(1, 2), lse.reshape(shape).transpose(1, 2)
+    pooled, lse = pooled.reshape(*shape, rows.dim).transpose(1, 2), lse.reshape(shape).transpose(1, 2)
+    return pooled.contiguous(), lse.contiguous()  # torch 2.11 cannot compile the backward pass of the strided ones
 
 
 def softmax_weights(offsets: Tensor, scores: Tensor, lse: Tensor, partition: Tensor | None) -> Tensor:

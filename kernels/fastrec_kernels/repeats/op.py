@@ -1,24 +1,13 @@
 """Runs in float32 on the CPU, outside compiled graphs: their sizes depend on the data."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fastrec_kernels.operation import kernels
+from fastrec_kernels.repeats.reference import Collapsed
 from fastrec_kernels.rows import Rows
-
-
-class Collapsed(NamedTuple):
-    """Sequences whose longer end run of equal rows is cut to one row.
-
-    Gradients are right for a caller that treats all positions alike and weighs that row by the length of its run.
-    """
-
-    rows: Rows
-    copies: Tensor  # [N] how many valid positions each row stands for; 0 under the mask
-    repeated: Tensor  # [B, D] each run's row
-    dropped: Tensor  # [B] how many rows of the run were left out
 
 
 class _Collapse(torch.autograd.Function):
@@ -37,7 +26,7 @@ class _Collapse(torch.autograd.Function):
 
 
 def collapse_runs(x: Tensor, mask: Tensor | None, least: float) -> Collapsed | None:
-    """Collapse contiguous x [B, L, D], unless fewer than `least` rows would go. A run ends where the mask changes."""
+    """`reference.collapse_runs` of contiguous x, unless fewer than `least` rows would go."""
     mask = None if mask is None else mask.contiguous()
     _, counts, offsets = runs = kernels("repeats", "numba").find(x.detach(), mask)
     if x.shape[0] * x.shape[1] - int(offsets[-1]) < least:

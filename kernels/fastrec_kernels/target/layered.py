@@ -119,8 +119,8 @@ ACT_LINEAR = Operation("act_linear", ActInputs, _act_forward, _act_allocate, _ac
 def scores(rows: Rows, query: Tensor, mlp: Mlp, backend: str) -> tuple[Tensor, Rows]:
     """`reference.scores`, on checked arguments, and the rows for `segment_pool` alone to pool.
 
-    In an eager call these may be relayed through the first layer. Its backward pass then adds to the gradient that pooling
-    gave them, where autograd would make a second one and sum the two.
+    In an eager call these may be relayed through the first layer. Its backward pass then adds to the gradient that
+    pooling gave them, where autograd would make a second one and sum the two.
     """
     eager = not must_dispatch()
     relays = eager and rows.values.requires_grad and (rows.index is None or rows.masked)

@@ -11,11 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from fastrec import accelerate
 from fastrec.benchmarks.peers.naml import AdditiveAttention, Naml, TextEncoder
+from fastrec.benchmarks.peers.news import LegommendersAttention, NewsRecLibAttention, NewsRecLibEncoder, YflylAttention
 from tests.support.hosts import (
-    LegommendersAttention,
-    NewsRecLibAttention,
-    NewsRecLibEncoder,
-    YflylAttention,
     accelerated_twin,
     assert_near,
     assert_same_results,

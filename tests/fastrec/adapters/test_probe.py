@@ -11,7 +11,8 @@ from torch import nn
 
 from fastrec import accelerate
 from fastrec.benchmarks.peers.naml import AdditiveAttention
-from tests.support.hosts import NewsRecLibAttention, NewsRecLibEncoder, ran_kernels
+from fastrec.benchmarks.peers.news import NewsRecLibAttention, NewsRecLibEncoder
+from tests.support.hosts import ran_kernels
 
 
 class Tempered(NewsRecLibAttention):

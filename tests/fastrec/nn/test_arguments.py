@@ -93,6 +93,12 @@ def test_partition_weights_give_the_pooled_keys():
     torch.testing.assert_close(pooled, (weights[..., None] * nn.functional.one_hot(partition)).mT @ keys)
 
 
+def test_the_log_sum_exp_of_attention_pooling():
+    x, weights = torch.randn(2, 3, 5, 4), (pool.proj.weight, pool.proj.bias, pool.query)
+    _, lse = fastrec.nn.functional.attention_pooling(x, *weights, log_sum_exp=True)
+    torch.testing.assert_close(lse, (pool.proj(x).tanh() @ pool.query).logsumexp(2))
+
+
 def test_dice_alone_is_batch_norm_and_a_gate():
     ours, theirs, z = Dice(4), Dice(4), torch.randn(9, 4)
     torch.testing.assert_close(ours(z), run_mlp([theirs], z))

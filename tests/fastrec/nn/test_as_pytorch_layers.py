@@ -58,6 +58,12 @@ def test_compiles_with_inductor(make):
     compiled_matches(make, "inductor", [(7, 19), (3, 41)])
 
 
+@pytest.mark.parametrize("name", ["PartitionedAttention"])
+def test_the_reference_compiles(make):
+    with fastrec.backend("reference"):
+        compiled_matches(make, "aot_eager", [(7, 19)])
+
+
 def test_registered_operations_pass_opcheck(make):
     calls = {}
 

@@ -1,5 +1,7 @@
 """The routes that the automatic choice takes on the CPU where the kernels would lose."""
 
+from itertools import product
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,9 +9,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fastrec
+from fastrec.benchmarks.peers.naml import TextEncoder as HostEncoder
+from fastrec.benchmarks.peers.news import YflylAttention
 from fastrec.checking.accuracy import Call, results
-from fastrec.nn import AttentionPooling, PartitionedAttention, TargetAttention, TextCNN, TextEncoder
-from fastrec.nn.target import ACTIVATIONS
+from fastrec.nn import AttentionPooling, PartitionedAttention, TargetAttention, TextCNN, TextEncoder, costs
+from fastrec.nn.scorer import ACTIVATIONS
 from fastrec_kernels.operation import Operation
 from tests.support.oracles import oracle
 from tests.support.sites import Site, quick, sequences
@@ -90,11 +94,58 @@ def test_target_attention(check, partitions, activation, softmax, form, candidat
     check(layer.train(training), **arguments)
 
 
-@pytest.mark.parametrize("padding", [torch.nan, -torch.inf, 3e38, 1e30, 1.0])
-def test_what_lies_under_a_larger_mask(check, padding):
-    arguments = sequences("masked", [40, 0, 25], 40)
-    arguments["x"].nan_to_num_(padding)
-    check(AttentionPooling(40, 9), **arguments)
+@pytest.mark.parametrize("padding", [torch.nan, -torch.inf, 3e38, 1e30, 1e7, 1.0])
+@pytest.mark.parametrize("lengths", [(3, 5, 2), (0, 5, 2)], ids=["all valid somewhere", "one empty"])
+def test_what_lies_under_the_mask_changes_nothing(on_kernels, padding, lengths):
+    unnormalised = Call(TargetAttention(6, (5,), "silu", softmax=False), calls(lengths)[3].arguments)
+    for layer, arguments in [*calls(lengths), unnormalised]:
+        if "mask" in arguments:
+            name, under = "x" if "x" in arguments else "keys", ~arguments["mask"][..., None]
+            found, expected = (
+                results(
+                    Call(layer, arguments | {name: arguments[name].masked_fill(under, value)}).to("cpu", torch.float32)
+                )
+                for value in (padding, torch.nan)
+            )
+            torch.testing.assert_close(found, expected, rtol=0, atol=0)
+            assert not found[f"gradient of {name}"].masked_select(under).any()
+    assert not on_kernels
+
+
+@pytest.mark.parametrize("window", [1, 2, 3, 4])
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [9]])
+def test_the_convolution_of_single_positions_and_of_one_sequence(check, window, lengths):
+    check(TextCNN(7, 9, window), **sequences("full", lengths, 7))
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba"])
+def test_modules_without_a_bias(backend):
+    for layer, arguments in calls()[:2] + calls()[3:]:
+        for part in layer.modules():
+            if isinstance(part, nn.Linear | nn.Conv1d):
+                part.bias = None
+        Site(backend, "cpu").check(layer, **arguments)
+
+
+@pytest.mark.parametrize("backend", ["auto", "numba"])
+def test_an_activation_with_its_own_forward_is_refused(backend):
+    class Clipped(nn.ReLU):
+        def forward(self, z):
+            return z.clamp(0, 1)
+
+    layer, arguments = calls()[3]
+    layer.mlp[1] = Clipped()
+    with fastrec.backend(backend), pytest.raises(TypeError, match="no Clipped activation"):
+        layer(**arguments)
+
+
+@pytest.mark.parametrize("kind", [each for each in vars(costs).values() if isinstance(each, costs.Costs)])
+@pytest.mark.parametrize("training", [False, True])
+def test_in_float32_the_kernels_get_every_large_job_and_no_tiny_one(kind, training):
+    for width, out in product([8, 64, 1024, 4096], repeat=2):
+        balance = costs.balance(kind, (torch.Size([out, 4 * width]),), training, False, 1)
+        assert balance.favours_kernels(10**6, 10**6, 10**4)
+        assert width * out > 512 or not balance.favours_kernels(4, 4, 2)
 
 
 @pytest.mark.parametrize("lengths", [[], [0, 0], [1]])
@@ -107,13 +158,13 @@ def test_next_to_nothing(lengths):
 
 @pytest.mark.parametrize(("window", "pool"), [(3, None), (4, "max")])
 def test_large_jobs_in_bfloat16(check, window, pool, monkeypatch):
-    monkeypatch.setattr("fastrec.nn.routes.CPU_HAS_BFLOAT16", True)
+    monkeypatch.setattr("fastrec.nn.costs.CPU_HAS_BFLOAT16", True)
     check(TextCNN(260, 171, window, pool), torch.bfloat16, **sequences("full", [130, 120], 260))
     check(AttentionPooling(400, 400), torch.bfloat16, **sequences("full", [130, 120], 400))
 
 
 def test_autocast_gives_the_dtypes_of_the_kernels(monkeypatch):
-    monkeypatch.setattr("fastrec.nn.routes.CPU_HAS_BFLOAT16", True)
+    monkeypatch.setattr("fastrec.nn.costs.CPU_HAS_BFLOAT16", True)
     for call in calls():
         with torch.autocast("cpu", torch.bfloat16):
             found = results(call.to("cpu", torch.float32))
@@ -162,3 +213,23 @@ def test_an_accelerated_layer_leaves_small_jobs_to_its_own_code(on_kernels, name
     with fastrec.backend(name):
         torch.testing.assert_close(layer(x), expected)
     assert bool(on_kernels) == fused
+
+
+@pytest.mark.parametrize(("valid", "fused"), [(200, False), (10, True)])
+def test_in_bfloat16_a_wide_accelerated_layer_goes_by_its_mask(on_kernels, monkeypatch, valid, fused):
+    monkeypatch.setattr("fastrec.nn.costs.CPU_HAS_BFLOAT16", True)
+    layer = YflylAttention(1024, 1024)
+    assert fastrec.accelerate(layer).swapped
+    with torch.autocast("cpu", torch.bfloat16), torch.no_grad():
+        layer(torch.randn(2, 200, 1024), (torch.arange(200) < valid).expand(2, -1))
+    assert bool(on_kernels) == fused
+
+
+@pytest.mark.parametrize(("batch", "valid"), [(60, 20), (1500, 2)], ids=["all positions", "without blanks"])
+def test_an_accelerated_encoder_on_the_automatic_route(on_kernels, batch, valid):
+    layer = HostEncoder(nn.Embedding(50, 16), 32, 8, 0.0)
+    tokens = torch.randint(1, 50, (batch, 20)) * (torch.arange(20) < valid)
+    expected = layer(tokens)
+    assert fastrec.accelerate(layer).swapped
+    torch.testing.assert_close(layer(tokens), expected)
+    assert on_kernels
