@@ -6,22 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrec_kernels.additive.cpu_forward import has_few_rows, sequence_at
+from fastrec_kernels.additive.cpu_forward import has_few_rows
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
-from fastrec_kernels.cpu.matmul import BLOCK, accumulate, gather_rows, matmul, product_nanoseconds, row_step
+from fastrec_kernels.cpu.matmul import accumulate, gather_rows, matmul, product_nanoseconds, row_step
 from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.cpu.panels import pack, product, sum_transposed
+from fastrec_kernels.cpu.tile import BLOCK
 from fastrec_kernels.cpu.vector import buffer, load, load_whole, splat, store, store_whole, total
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats
+from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats, sequence_at
 from fastrec_kernels.rows.reference import gather
-
-Array = np.ndarray
 
 
 @helper
-def _block_end(offsets: Array, start: int, last: int) -> int:
+def _block_end(offsets: np.ndarray, start: int, last: int) -> int:
     """A block ends with a sequence, unless that would leave it half empty."""
     if last - start <= BLOCK:
         return last
@@ -30,7 +29,14 @@ def _block_end(offsets: Array, start: int, last: int) -> int:
 
 
 @helper
-def _through_tanh(d_scores: Array, hidden: Array, query: Array, d_z: Array, d_bias: Array, d_query: Array) -> None:
+def _through_tanh(
+    d_scores: np.ndarray,
+    hidden: np.ndarray,
+    query: np.ndarray,
+    d_z: np.ndarray,
+    d_bias: np.ndarray,
+    d_query: np.ndarray,
+) -> None:
     for j in range(0, len(query), LANES):
         bias_sum, query_sum, q = splat(0), splat(0), load(query, j)
         for i in range(len(d_z)):
@@ -47,23 +53,23 @@ def _through_tanh(d_scores: Array, hidden: Array, query: Array, d_z: Array, d_bi
 def _backward(
     task: int,
     tasks: int,
-    values: Array,
-    index: Array,
-    offsets: Array,
-    query: Array,
-    pooled: Array,
-    lse: Array,
-    scores: Array,
-    hidden: Array,
-    d_pooled: Array,
-    d_lse: Array,
-    d_scores: Array,
-    d_vectors: Array,
-    weight: Array,
-    d_values: Array,
-    d_index: Array,
-    d_weights: Array,
-    d_hidden: Array,
+    values: np.ndarray,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    query: np.ndarray,
+    pooled: np.ndarray,
+    lse: np.ndarray,
+    scores: np.ndarray,
+    hidden: np.ndarray,
+    d_pooled: np.ndarray,
+    d_lse: np.ndarray,
+    d_scores: np.ndarray,
+    d_vectors: np.ndarray,
+    weight: np.ndarray,
+    d_values: np.ndarray,
+    d_index: np.ndarray,
+    d_weights: np.ndarray,
+    d_hidden: np.ndarray,
 ) -> None:
     """Each task sums its own `d_weights` [D, H] and `d_vectors`, the gradients of the bias and of the query.
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
 from fastrec_kernels.cpu.maths import exp, tanh
-from fastrec_kernels.cpu.matmul import BLOCK, gather_rows, matmul, padded, product_nanoseconds
+from fastrec_kernels.cpu.matmul import gather_rows, matmul, product_nanoseconds
 from fastrec_kernels.cpu.panels import LARGE_WEIGHT, pack, product
+from fastrec_kernels.cpu.tile import BLOCK
 from fastrec_kernels.cpu.vector import (
     buffer,
     lane_numbers,
@@ -22,6 +23,7 @@ from fastrec_kernels.cpu.vector import (
     load,
     load_whole,
     maximum,
+    padded,
     splat,
     store,
     store_whole,
@@ -29,19 +31,8 @@ from fastrec_kernels.cpu.vector import (
     where,
 )
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_MASK, NO_ROWS, array_or, floats
+from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_MASK, NO_ROWS, array_or, floats, sequence_at
 from fastrec_kernels.rows.reference import gather
-
-Array = np.ndarray
-
-
-@helper
-def sequence_at(offsets: Array, row: int) -> int:
-    low, high = 0, len(offsets) - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if offsets[middle] <= row else (low, middle)
-    return low
 
 
 @helper
@@ -50,7 +41,7 @@ def _log_add(a: float, b: float) -> float:
 
 
 @helper
-def _pool_piece(x: Array, scores: Array, weights: Array, pooled: Array, lse: float) -> float:
+def _pool_piece(x: np.ndarray, scores: np.ndarray, weights: np.ndarray, pooled: np.ndarray, lse: float) -> float:
     """Blend rows of one sequence into `pooled`, whose rows so far have this log-sum-exp. Returns the new one."""
     peaks, masses = splat(-np.inf), splat(0)
     for i in range(0, len(x), LANES):
@@ -79,18 +70,18 @@ def _pool_piece(x: Array, scores: Array, weights: Array, pooled: Array, lse: flo
 def _forward(
     task: int,
     tasks: int,
-    values: Array,
-    index: Array,
-    offsets: Array,
-    weight: Array,
-    bias: Array,
-    query: Array,
-    keep: Array,
-    hidden: Array,
-    scores: Array,
-    pooled: Array,
-    lse: Array,
-    continued: Array,
+    values: np.ndarray,
+    index: np.ndarray,
+    offsets: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    query: np.ndarray,
+    keep: np.ndarray,
+    hidden: np.ndarray,
+    scores: np.ndarray,
+    pooled: np.ndarray,
+    lse: np.ndarray,
+    continued: np.ndarray,
 ) -> None:
     """A sequence that an earlier task began is pooled into `continued[task]` and `lse[B + task]`.
 
@@ -123,7 +114,7 @@ def _forward(
 
 
 @jit
-def _join(offsets: Array, pooled: Array, lse: Array, continued: Array) -> None:
+def _join(offsets: np.ndarray, pooled: np.ndarray, lse: np.ndarray, continued: np.ndarray) -> None:
     """Blend in the pieces of the sequences that cross from one task to the next."""
     for task in range(1, len(continued)):
         b, piece = sequence_at(offsets, share(offsets[-1], task, len(continued))[0]), lse[len(pooled) + task]

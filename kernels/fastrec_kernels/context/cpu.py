@@ -6,7 +6,8 @@ from torch import Tensor
 
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
-from fastrec_kernels.cpu.vector import Vector, load, prefetch, splat, store, total
+from fastrec_kernels.cpu.vector import Vector, load, splat, store, total
+from fastrec_kernels.rows.cpu import fetch_row
 
 AHEAD = 12  # keys between asking for a row and reading it
 
@@ -47,13 +48,6 @@ def _context(
     return summed
 
 
-@helper
-def _fetch_ahead(rows: np.ndarray, index: np.ndarray, key: int) -> None:
-    row = index[min(key + AHEAD, len(index) - 1)]
-    for j in range(0, rows.shape[1], 16):
-        prefetch(rows, (row, j))
-
-
 @jit
 def _forward(
     task: int,
@@ -69,7 +63,7 @@ def _forward(
     start, stop = share(len(index), task, tasks)
     dim = values.shape[1]
     for key in range(start, stop):
-        _fetch_ahead(values, index, key)
+        fetch_row(values, index, key + AHEAD)
         row, products = index[key], splat(0)
         kind = category[row]
         for j in range(0, dim, LANES):
@@ -107,14 +101,14 @@ def _backward(
     """Keys share their rows, so the work is divided by output: one task has the values, the other the tables."""
     if task == 0:
         for key in range(len(index)):
-            _fetch_ahead(d_values, index, key)
+            fetch_row(d_values, index, key + AHEAD)
             row = index[key]
             for j in range(0, values.shape[1], LANES):
                 context = _context(buckets, by_bucket, by_category, key, category[row], j)
                 store(d_values, (row, j), load(d_values, (row, j)) + context * d_scores[key])
     if task == tasks - 1:
         for key in range(len(index)):
-            _fetch_ahead(values, index, key)
+            fetch_row(values, index, key + AHEAD)
             row = index[key]
             for term in range(len(buckets)):
                 _add_key(d_by_bucket, np.int64(buckets[term, key]), values, row, d_scores[key])

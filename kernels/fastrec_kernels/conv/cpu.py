@@ -12,8 +12,6 @@ from fastrec_kernels.cpu.jit import jit, parallel, share_segments, task_count
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, NO_MASK, array_or, source_of
 
-Array = np.ndarray
-
 
 def conv(rows: Rows, neighbours: Tensor, weight: Tensor, *rest: Any) -> None:
     form = cpu_few_rows if cpu_few_rows.suits(rows, weight) else cpu_forward
@@ -26,7 +24,9 @@ def conv_backward(rows: Rows, neighbours: Tensor, weight: Tensor, *rest: Any) ->
 
 
 @jit
-def _link(task: int, tasks: int, offsets: Array, positions: Array, keep: Array, table: Array) -> None:
+def _link(
+    task: int, tasks: int, offsets: np.ndarray, positions: np.ndarray, keep: np.ndarray, table: np.ndarray
+) -> None:
     reach = table.shape[1] // 2
     first, last = share_segments(offsets, task, tasks)
     for b in range(first, last):
@@ -48,7 +48,9 @@ def neighbours(offsets: Tensor, positions: Tensor | None, keep: Tensor | None, s
 
 
 @jit
-def _max_over_time(task: int, tasks: int, x: Array, offsets: Array, peaks: Array, firsts: Array) -> None:
+def _max_over_time(
+    task: int, tasks: int, x: np.ndarray, offsets: np.ndarray, peaks: np.ndarray, firsts: np.ndarray
+) -> None:
     start, stop = share_segments(offsets, task, tasks)
     for b in range(start, stop):
         for f in range(x.shape[1]):

@@ -13,19 +13,18 @@ from fastrec_kernels.conv.cpu_forward import first_column, repeated_words
 from fastrec_kernels.conv.dropout import Dropout, scale
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
-from fastrec_kernels.cpu.matmul import BLOCK, accumulate, matmul, product_nanoseconds, row_step
+from fastrec_kernels.cpu.matmul import accumulate, matmul, product_nanoseconds, row_step
 from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.cpu.panels import pack, sum_transposed
+from fastrec_kernels.cpu.tile import BLOCK
 from fastrec_kernels.cpu.vector import Vector, buffer, load, load_whole, prefetch, splat, store, store_whole, where
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats, source_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 
-Array = np.ndarray
-
 
 @helper
-def through_relu(out: Array, d_out: Array, place: int, j: int) -> Vector:
+def through_relu(out: np.ndarray, d_out: np.ndarray, place: int, j: int) -> Vector:
     """Dropout left a zero where it struck, so the output alone tells where the gradient passes."""
     return where(load(out, (place, j)) <= 0, 0, load(d_out, (place, j)))
 
@@ -34,23 +33,23 @@ def through_relu(out: Array, d_out: Array, place: int, j: int) -> Vector:
 def _backward(
     task: int,
     tasks: int,
-    values: Array,
-    words: Array,
-    offsets: Array,
-    members: Array,
-    costs: Array,
-    neighbours: Array,
+    values: np.ndarray,
+    words: np.ndarray,
+    offsets: np.ndarray,
+    members: np.ndarray,
+    costs: np.ndarray,
+    neighbours: np.ndarray,
     window: int,
-    weight: Array,
+    weight: np.ndarray,
     before: Draw,
     gain: float,
-    out: Array,
-    d_out: Array,
-    out_index: Array,
-    d_values: Array,
-    d_index: Array,
-    d_weights: Array,
-    d_biases: Array,
+    out: np.ndarray,
+    d_out: np.ndarray,
+    out_index: np.ndarray,
+    d_values: np.ndarray,
+    d_index: np.ndarray,
+    d_weights: np.ndarray,
+    d_biases: np.ndarray,
 ) -> None:
     """Word w is `values[words[w]]`, in rows `members[offsets[w]:offsets[w + 1]]`. Each task sums its own parameters."""
     dim, filters = values.shape[1], out.shape[1]
@@ -100,7 +99,7 @@ def _backward(
                     store(d_values, (place, j), drop(load(x, (i, j)), before, start + i, j))
 
 
-def _pack_for_values(weight: Tensor) -> Array:
+def _pack_for_values(weight: Tensor) -> np.ndarray:
     """[F, E, window] -> [window * F, E], packed."""
     filters, dim, window = weight.shape
     turned = floats(dim * window, filters).numpy()

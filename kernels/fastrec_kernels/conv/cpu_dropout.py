@@ -13,16 +13,17 @@ from fastrec_kernels.cpu.vector import Vector, mask, where
 Draw = tuple[int, int, float]  # seed, threshold and scale
 
 
+def draw_of(seed: int, rate: float) -> Draw:
+    """What `drop` needs."""
+    return seed, threshold(rate), scale(rate)
+
+
 def draws(dropout: Dropout) -> tuple[Draw, Draw]:
-    """What `drop` needs, before and after the convolution."""
+    """Before and after the convolution."""
     if dropout.seeds is None:
         return (0, 0, 1.0), (0, 0, 1.0)
     first, second = dropout.seeds.tolist()
-    return (first, threshold(dropout.before), scale(dropout.before)), (
-        second,
-        threshold(dropout.after),
-        scale(dropout.after),
-    )
+    return draw_of(first, dropout.before), draw_of(second, dropout.after)
 
 
 @emit.intrinsic

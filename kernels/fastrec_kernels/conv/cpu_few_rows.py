@@ -19,15 +19,13 @@ from fastrec_kernels.cpu.vector import buffer, load, splat, store
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, array_or, floats, source_of
 
-Array = np.ndarray
-
 
 def suits(rows: Rows, weight: Tensor) -> bool:
     return 0 < 4 * rows.size <= weight.shape[0] and weight.numel() >= LARGE_WEIGHT
 
 
 @jit
-def _unfold(values: Array, index: Array, neighbours: Array, window: int, before: Draw) -> Array:
+def _unfold(values: np.ndarray, index: np.ndarray, neighbours: np.ndarray, window: int, before: Draw) -> np.ndarray:
     dim = values.shape[1]
     windows, x = buffer(len(neighbours), dim * window), buffer(1, dim)[0]
     for row in range(len(neighbours)):
@@ -43,7 +41,9 @@ def _unfold(values: Array, index: Array, neighbours: Array, window: int, before:
 
 
 @jit
-def _fold(d_windows: Array, index: Array, neighbours: Array, window: int, before: Draw, d_values: Array) -> None:
+def _fold(
+    d_windows: np.ndarray, index: np.ndarray, neighbours: np.ndarray, window: int, before: Draw, d_values: np.ndarray
+) -> None:
     dim = d_values.shape[1]
     d_x = buffer(1, dim)[0]
     for row in range(len(neighbours)):
@@ -59,12 +59,12 @@ def _fold(d_windows: Array, index: Array, neighbours: Array, window: int, before
 
 
 @jit
-def _activate(z: Array, after: Draw, out: Array, out_index: Array) -> None:
+def _activate(z: np.ndarray, after: Draw, out: np.ndarray, out_index: np.ndarray) -> None:
     activate(z, 0, after, out, out_index)
 
 
 @jit
-def _deactivate(size: int, gain: float, out: Array, d_out: Array, out_index: Array) -> Array:
+def _deactivate(size: int, gain: float, out: np.ndarray, d_out: np.ndarray, out_index: np.ndarray) -> np.ndarray:
     d_z = buffer(size, out.shape[1])
     for row in range(size):
         for j in range(0, out.shape[1], LANES):

@@ -10,15 +10,14 @@ from torch import Tensor
 
 from fastrec_kernels.conv.cpu_dropout import Draw, draws, drop
 from fastrec_kernels.conv.dropout import Dropout
-from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.host import LANES, LINE
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share, task_count
-from fastrec_kernels.cpu.matmul import BLOCK, LINE, gather_rows, matmul, padded, product_nanoseconds
+from fastrec_kernels.cpu.matmul import gather_rows, matmul, product_nanoseconds
 from fastrec_kernels.cpu.panels import pack_taps
-from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, prefetch, splat, store, store_whole
+from fastrec_kernels.cpu.tile import BLOCK
+from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, padded, prefetch, splat, store, store_whole
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, Groups, array_or, floats, group, source_of
-
-Array = np.ndarray
 
 MAX_BLOCK = 1024  # output rows at a time, where most products come from the word table
 MIN_TABLE_WEIGHT = 2048  # elements. With fewer, a product costs less than looking it up
@@ -26,7 +25,7 @@ MAX_DISTINCT_SHARE = 0.9
 
 
 @helper
-def first_column(neighbours: Array, window: int) -> int:
+def first_column(neighbours: np.ndarray, window: int) -> int:
     """The column of `neighbours` that tap 0 reads."""
     return neighbours.shape[1] // 2 - (window - 1) // 2
 
@@ -40,7 +39,7 @@ def repeated_words(rows: Rows, weight: Tensor, dropout: Dropout) -> Groups | Non
 
 
 @helper
-def activate(z: Array, start: int, after: Draw, out: Array, out_index: Array) -> None:
+def activate(z: np.ndarray, start: int, after: Draw, out: np.ndarray, out_index: np.ndarray) -> None:
     """ReLU and dropout of the output rows from `start` on."""
     for i in range(len(z)):
         place = source_of(out_index, start + i)
@@ -52,16 +51,16 @@ def activate(z: Array, start: int, after: Draw, out: Array, out_index: Array) ->
 def _convolve_rows(
     task: int,
     tasks: int,
-    values: Array,
-    index: Array,
-    neighbours: Array,
+    values: np.ndarray,
+    index: np.ndarray,
+    neighbours: np.ndarray,
     window: int,
-    weight: Array,
-    bias: Array,
+    weight: np.ndarray,
+    bias: np.ndarray,
     before: Draw,
     after: Draw,
-    out: Array,
-    out_index: Array,
+    out: np.ndarray,
+    out_index: np.ndarray,
 ) -> None:
     first, last = share(len(neighbours), task, tasks)
     dim, column, most = values.shape[1], first_column(neighbours, window), min(BLOCK, last - first)
@@ -81,7 +80,9 @@ def _convolve_rows(
 
 
 @jit
-def _fill_table(task: int, tasks: int, values: Array, words: Array, weight: Array, table: Array) -> None:
+def _fill_table(
+    task: int, tasks: int, values: np.ndarray, words: np.ndarray, weight: np.ndarray, table: np.ndarray
+) -> None:
     first, last = share(len(words), task, tasks)
     gathered = buffer(BLOCK, values.shape[1])
     for start in range(first, last, BLOCK):
@@ -91,7 +92,7 @@ def _fill_table(task: int, tasks: int, values: Array, words: Array, weight: Arra
 
 
 @helper
-def _block_end(entries: Array, start: int, last: int) -> int:
+def _block_end(entries: np.ndarray, start: int, last: int) -> int:
     stop, single = start, 0
     while stop < min(start + MAX_BLOCK, last) and single < BLOCK:
         single += entries[stop] < 0
@@ -103,15 +104,15 @@ def _block_end(entries: Array, start: int, last: int) -> int:
 def _convolve_words(
     task: int,
     tasks: int,
-    values: Array,
-    index: Array,
-    neighbours: Array,
-    entries: Array,
-    weight: Array,
-    bias: Array,
+    values: np.ndarray,
+    index: np.ndarray,
+    neighbours: np.ndarray,
+    entries: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
     after: Draw,
-    table: Array,
-    out: Array,
+    table: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """`entries` [N] is each row's place in the word table, or -1. After the words come each task's rows, then zeros."""
     window, zeros = len(weight), len(table) - 1

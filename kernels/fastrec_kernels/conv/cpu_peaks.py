@@ -15,22 +15,20 @@ from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_INDEX, array_or, floats, source_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 
-Array = np.ndarray
-
 
 @jit
 def _backward(
     task: int,
     tasks: int,
-    values: Array,
-    index: Array,
-    neighbours: Array,
-    taps: Array,
-    firsts: Array,
-    d_z: Array,
-    d_values: Array,
-    d_index: Array,
-    d_taps: Array,
+    values: np.ndarray,
+    index: np.ndarray,
+    neighbours: np.ndarray,
+    taps: np.ndarray,
+    firsts: np.ndarray,
+    d_z: np.ndarray,
+    d_values: np.ndarray,
+    d_index: np.ndarray,
+    d_taps: np.ndarray,
 ) -> None:
     """taps [F, window, E]. Each task has its own sequences, and its own sum in `d_taps`."""
     filters, window, dim = taps.shape

@@ -10,6 +10,8 @@ from numba.core import cgutils
 from fastrec_kernels.cpu.emit import intrinsic
 from fastrec_kernels.cpu.jit import jit, routine
 
+PAIR, TRIPLE = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
+
 
 def borrowing(function: Callable[..., Any]) -> Any:
     """A routine that neither makes nor returns an array, and so counts no references, which are slow to compile."""

@@ -10,3 +10,5 @@ _features = set((get_host_cpu_features() if _requested is None else _requested).
 
 LANES = 16 if "+avx512f" in _features else 8 if "+avx" in _features else 4  # float32 values in a register
 REGISTERS = 32 if LANES == 16 or platform.machine().lower() in ("arm64", "aarch64") else 16
+VECTOR_BYTES = 4 * LANES
+LINE = 16  # floats in a cache line

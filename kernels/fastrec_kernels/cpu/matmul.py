@@ -1,27 +1,19 @@
 """Matrix products of any size inside a kernel, on one thread."""
 
 import numpy as np
-from numba.extending import register_jitable
 
-from fastrec_kernels.cpu.host import LANES
-from fastrec_kernels.cpu.jit import helper, routine
+from fastrec_kernels.cpu.calls import PAIR, TRIPLE, linked
+from fastrec_kernels.cpu.host import LANES, LINE
+from fastrec_kernels.cpu.jit import helper
 from fastrec_kernels.cpu.tile import MAX_VECTORS, multiply_panel
 from fastrec_kernels.cpu.vector import load, store
 
 DEPTH_BLOCK = 512  # keeps a panel of B in the second-level cache
-BLOCK = 120  # rows to multiply at a time: whole tiles of every height, and few enough to stay in the cache
-LINE = 16  # floats in a cache line
 
 
 def product_nanoseconds(rows: int, depth: int, columns: int) -> float:
     """A guess at one core's time for a product and a pass over its operands, for `task_count`."""
     return rows * (depth * columns / (8 * LANES) + (depth + columns) / 8 + 8)
-
-
-@register_jitable
-def padded(width: int) -> int:
-    """`width`, rounded up to whole vectors."""
-    return -(-width // LANES) * LANES
 
 
 @helper
@@ -41,9 +33,10 @@ def panel_edge(columns: int, panel: int) -> int:
     return (columns + LANES - 1) // LANES * panel // panel_count(columns) * LANES
 
 
-@routine
-def multiply(a: tuple, b: tuple, c: tuple, start: tuple, rows: int, depth: int, columns: int) -> None:
+@linked(TRIPLE, PAIR, PAIR, PAIR, TRIPLE)
+def multiply(a: tuple, b: tuple, c: tuple, start: tuple, shape: tuple) -> None:
     """The operands are an address and byte steps. A step of 0 for `b` means that it is packed."""
+    rows, depth, columns = shape
     blocks = max(1, (depth + DEPTH_BLOCK - 1) // DEPTH_BLOCK)
     for block in range(blocks):
         low, high = depth * block // blocks, depth * (block + 1) // blocks
@@ -51,10 +44,9 @@ def multiply(a: tuple, b: tuple, c: tuple, start: tuple, rows: int, depth: int, 
             left, right = panel_edge(columns, panel), panel_edge(columns, panel + 1)
             b_step = b[1] if b[1] else 4 * (right - left)
             b_at = b[0] + 4 * left * (1 if b[1] else depth) + low * b_step
-            start_at = start[0] + 4 * left if start[0] else 0
-            width = min(right, columns) - left
-            a_at, c_at = a[0] + low * a[2], c[0] + 4 * left
-            multiply_panel((a_at, a[1], a[2], b_at, b_step, c_at, c[1], start_at, start[1], rows, high - low, width))
+            added = start[0] + 4 * left if start[0] else 0, start[1]
+            factors = (a[0] + low * a[2], a[1], a[2]), (b_at, b_step)
+            multiply_panel((*factors, (c[0] + 4 * left, c[1]), added, (rows, high - low, min(right, columns) - left)))
         start = c
 
 
@@ -73,14 +65,14 @@ def matmul(a: np.ndarray, b: np.ndarray, c: np.ndarray, start: np.ndarray | None
     matrix, or has K rows of at least `padded(N)` floats.
     """
     a_steps = np.intp(a.ctypes.data), a.strides[0], a.strides[1]
-    multiply(a_steps, _rows_of(b), _rows_of(c), _rows_of(start), c.shape[0], a.shape[1], c.shape[1])
+    multiply((a_steps, _rows_of(b), _rows_of(c), _rows_of(start), (c.shape[0], a.shape[1], c.shape[1])))
 
 
 @helper
 def accumulate(a: np.ndarray, b: np.ndarray, c: np.ndarray, begun: bool) -> None:
     """`c += a @ b`. Until the sum has `begun`, what `c` holds is ignored, so it need not be cleared."""
     a_steps, start = (np.intp(a.ctypes.data), a.strides[0], a.strides[1]), _rows_of(c) if begun else (0, 0)
-    multiply(a_steps, _rows_of(b), _rows_of(c), start, c.shape[0], a.shape[1], c.shape[1])
+    multiply((a_steps, _rows_of(b), _rows_of(c), start, (c.shape[0], a.shape[1], c.shape[1])))
 
 
 @helper

@@ -2,31 +2,29 @@
 
 import numpy as np
 
-from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.host import LANES, LINE
 from fastrec_kernels.cpu.jit import helper, jit, parallel, routine, share, task_count
-from fastrec_kernels.cpu.matmul import DEPTH_BLOCK, LINE, multiply, padded, panel_count, panel_edge
+from fastrec_kernels.cpu.matmul import DEPTH_BLOCK, multiply, panel_count, panel_edge
 from fastrec_kernels.cpu.tile import MAX_VECTORS, transpose_square
-from fastrec_kernels.cpu.vector import buffer, load, load_whole, store, store_whole
-
-Array = np.ndarray
+from fastrec_kernels.cpu.vector import buffer, load, load_whole, padded, store, store_whole
 
 COPY_NANOSECONDS = 0.1  # for each element
 LARGE_WEIGHT = 2**16  # elements. Packing a smaller one costs less than the extra calls that `product` needs
 
 
 @jit
-def _to_next_line(raw: Array) -> np.intp:
+def _to_next_line(raw: np.ndarray) -> np.intp:
     return -np.intp(raw.ctypes.data) // 4 % LINE
 
 
-def _aligned(size: int) -> Array:
+def _aligned(size: int) -> np.ndarray:
     raw = np.empty(size + LINE, np.float32)
     skip = _to_next_line(raw)
     return raw[skip : skip + size]
 
 
 @routine
-def _copy_panel(matrix: Array, packed: Array, at: int) -> None:
+def _copy_panel(matrix: np.ndarray, packed: np.ndarray, at: int) -> None:
     """`matrix` [K, n] goes to `packed[at:]`, its rows padded with zeros."""
     width = padded(matrix.shape[1])
     for k in range(len(matrix)):
@@ -35,7 +33,7 @@ def _copy_panel(matrix: Array, packed: Array, at: int) -> None:
 
 
 @routine
-def _turn_panel(weight: Array, taps: int, tap_step: int, packed: Array, at: int, square: Array) -> None:
+def _turn_panel(weight: np.ndarray, taps: int, tap_step: int, packed: np.ndarray, at: int, square: np.ndarray) -> None:
     """The same for the transpose of each tap of `weight` [n, K * taps]. The taps start `tap_step` apart."""
     width = padded(len(weight))
     for j in range(0, width, LANES):
@@ -48,7 +46,7 @@ def _turn_panel(weight: Array, taps: int, tap_step: int, packed: Array, at: int,
 
 
 @jit
-def _pack(task: int, tasks: int, source: Array, taps: int, stacked: bool, packed: Array) -> None:
+def _pack(task: int, tasks: int, source: np.ndarray, taps: int, stacked: bool, packed: np.ndarray) -> None:
     """With no taps `source` is [K, N]; otherwise [N, K * taps]."""
     columns, depth = (source.shape[0], source.shape[1] // taps) if taps else source.shape[::-1]
     square = buffer(LANES, LANES)
@@ -64,26 +62,26 @@ def _pack(task: int, tasks: int, source: Array, taps: int, stacked: bool, packed
             _turn_panel(source[left:right, :], taps, tap_step, packed, at, square)
 
 
-def _packed(source: Array, taps: int, stacked: bool) -> Array:
+def _packed(source: np.ndarray, taps: int, stacked: bool) -> np.ndarray:
     columns, depth = source.shape if taps else source.shape[::-1]
     packed = _aligned(depth * padded(columns))
     parallel(_pack, task_count(source.size * COPY_NANOSECONDS), source, taps, stacked, packed)
     return packed
 
 
-def pack(matrix: Array) -> Array:
+def pack(matrix: np.ndarray) -> np.ndarray:
     """The `b` of `matmul` for `matrix` [K, N], which is contiguous or the transpose of a contiguous array."""
     return _packed(matrix, 0, True) if matrix.flags.c_contiguous else _packed(matrix.T, 1, True)
 
 
-def pack_taps(weight: Array, stacked: bool) -> Array:
+def pack_taps(weight: np.ndarray, stacked: bool) -> np.ndarray:
     """Pack `weight[:, :, tap].T` of a convolution's `weight` [N, K, taps]: all on top of each other, or one a row."""
     packed = _packed(weight.reshape(len(weight), -1), weight.shape[2], stacked)
     return packed if stacked else packed.reshape(weight.shape[2], -1)
 
 
 @jit
-def _sum_transposed(task: int, tasks: int, parts: Array, target: Array) -> None:
+def _sum_transposed(task: int, tasks: int, parts: np.ndarray, target: np.ndarray) -> None:
     square = buffer(LANES, LANES)
     first, last = share(padded(len(target)) // LANES, task, tasks)
     for part in range(len(parts)):
@@ -96,18 +94,20 @@ def _sum_transposed(task: int, tasks: int, parts: Array, target: Array) -> None:
                     store(target, (j + k, i), value + load(target, (j + k, i)) if part else value)
 
 
-def sum_transposed(parts: Array, target: Array) -> None:
+def sum_transposed(parts: np.ndarray, target: np.ndarray) -> None:
     """`target[:] = parts.sum(0).T`"""
     parallel(_sum_transposed, task_count(parts.size * COPY_NANOSECONDS), parts, target)
 
 
 @helper
-def _address(array: Array, row: int, column: int) -> int:
+def _address(array: np.ndarray, row: int, column: int) -> int:
     return np.intp(array.ctypes.data) + 4 * (row * array.shape[1] + column)
 
 
 @jit
-def _product(task: int, tasks: int, a: Array, turn_a: bool, b: Array, turn_b: bool, c: Array, start: Array) -> None:
+def _product(
+    task: int, tasks: int, a: np.ndarray, turn_a: bool, b: np.ndarray, turn_b: bool, c: np.ndarray, start: np.ndarray
+) -> None:
     depth, columns = b.shape[::-1] if turn_b else b.shape
     first, last = share(padded(columns) // LANES, task, tasks)
     first, own = first * LANES, min(last * LANES, columns) - first * LANES
@@ -124,11 +124,11 @@ def _product(task: int, tasks: int, a: Array, turn_a: bool, b: Array, turn_b: bo
             else:
                 _copy_panel(b[low:high, left:right], packed, 0)
             a_steps = (_address(a, low, 0), 4, a_step) if turn_a else (_address(a, 0, low), a_step, 4)
-            multiply(a_steps, (np.intp(packed.ctypes.data), 0), result, added, len(c), high - low, right - left)
+            multiply((a_steps, (np.intp(packed.ctypes.data), 0), result, added, (len(c), high - low, right - left)))
             added = result
 
 
-def product(a: Array, b: Array, c: Array, start: Array | None = None) -> None:
+def product(a: np.ndarray, b: np.ndarray, c: np.ndarray, start: np.ndarray | None = None) -> None:
     """`c[:, :N] = start + a @ b` for a `b` [K, N] that is used once: threads divide its columns, and pack as they go.
 
     `a` and `b` are contiguous or transposes of contiguous arrays. `start` is a bias [N], or `c` itself.

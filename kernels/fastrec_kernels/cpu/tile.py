@@ -1,5 +1,6 @@
 """The innermost loop of a matrix product: a tile of the result, held in vector registers."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from numba import types
@@ -10,92 +11,82 @@ from fastrec_kernels.cpu.emit import SIZE, intrinsic
 from fastrec_kernels.cpu.host import LANES, REGISTERS
 
 # The rows of a tile that is 1, 2, ... vectors wide. Its sums, one row of B and one element of A fill the registers.
-TILE_ROWS = (8, 8, 8, 6, 5) if REGISTERS == 32 else (8, 6)
+TILE_ROWS = (8, 8, 8, 6, 5) if REGISTERS == 32 else (8, 6, 4)
 MAX_VECTORS = len(TILE_ROWS)
-VECTOR_BYTES = 4 * LANES
+BLOCK = 120  # rows to multiply at a time: whole tiles of every height, and few enough to stay in the cache
 
 
-class _Operands(NamedTuple):
-    """C = start + A @ B over one panel of columns. Addresses and steps are in bytes; a `start` of 0 means none."""
+class _Panel(NamedTuple):
+    """C = start + A @ B over one panel of columns. Operands are an address and steps in bytes."""
 
-    a: Any
-    a_row_step: Any
-    a_depth_step: Any
+    a: Any  # with a step for the rows and one for the depth
     b: Any
-    b_step: Any
     c: Any
-    c_step: Any
-    start: Any
-    start_step: Any
-    rows: Any
-    depth: Any
-    columns: Any
+    start: Any  # an address of 0 means none
+    shape: Any  # rows, depth and columns
 
 
-def _emit_tile(builder: Any, given: _Operands, first_row: Any, height: int, vectors: int) -> None:
-    def advance(address: Any, count: Any, step: Any) -> Any:
-        return builder.gep(address, [builder.mul(count, step)])
+def tile_rows(builder: Any, top: Any, height: int, rows: Any) -> list[Any]:
+    """Rows past the end repeat the last one, and store the same values in the same place."""
+    last = builder.sub(rows, SIZE(1))
+    return [emit.call(builder, "llvm.smin.i64", SIZE, builder.add(top, SIZE(i)), last) for i in range(height)]
 
-    def vector_at(address: Any, j: int) -> Any:
-        return builder.gep(address, [SIZE(j * VECTOR_BYTES)])
 
-    # Rows past the end repeat the last one, and store the same values in the same place.
-    last_row = builder.sub(given.rows, SIZE(1))
-    rows = [emit.call(builder, "llvm.smin.i64", SIZE, builder.add(first_row, SIZE(i)), last_row) for i in range(height)]
-    a_rows = [advance(given.a, row, given.a_row_step) for row in rows]
-    c_rows = [advance(given.c, row, given.c_step) for row in rows]
-    sums = {(i, j): cgutils.alloca_once_value(builder, emit.ZEROS) for i in range(height) for j in range(vectors)}
-    for i, j in sums:
-        emit.prefetch(builder, vector_at(c_rows[i], j))
+def each_tile(builder: Any, rows: Any, needed: Any) -> Iterator[tuple[Any, Any, int, int]]:
+    """Emit loops over a panel that is `needed` vectors wide: tall tiles, then one of half the height for the rest.
 
-    next_tile = advance(a_rows[-1], SIZE(1), given.a_row_step)
-    with cgutils.for_range(builder, given.depth) as loop:
-        emit.prefetch(builder, advance(next_tile, loop.index, SIZE(4 * height)))  # all of it, if A is contiguous
-        b_row = advance(given.b, loop.index, given.b_step)
-        b = [emit.load(builder, vector_at(b_row, j)) for j in range(vectors)]
-        for i in range(height):
-            element = builder.bitcast(advance(a_rows[i], loop.index, given.a_depth_step), emit.FLOAT.as_pointer())
-            a = emit.splat(builder, builder.load(element))
-            for j in range(vectors):
-                fused = emit.call(builder, f"llvm.fmuladd.v{LANES}f32", emit.FLOATS, a, b[j], builder.load(sums[i, j]))
-                builder.store(fused, sums[i, j])
+    The caller emits each body, given the tile's number, first row, height, and width in vectors.
+    """
+    for vectors, tall in enumerate(TILE_ROWS, 1):
+        with builder.if_then(builder.icmp_signed("==", needed, SIZE(vectors))):
+            count = builder.udiv(builder.add(rows, SIZE(tall - tall // 2 - 1)), SIZE(tall))
+            with cgutils.for_range(builder, count) as loop:
+                yield loop.index, builder.mul(loop.index, SIZE(tall)), tall, vectors
+            done = builder.mul(count, SIZE(tall))
+            with builder.if_then(builder.icmp_signed("<", done, rows)):
+                yield count, done, tall // 2, vectors
+
+
+def _emit_tile(builder: Any, panel: _Panel, top: Any, height: int, vectors: int) -> None:
+    rows, depth, columns = panel.shape
+    tile = emit.new_tile(builder, tile_rows(builder, top, height, rows), [emit.ZEROS] * vectors)
+    counts = [None] * (vectors - 1) + [builder.sub(columns, SIZE((vectors - 1) * LANES))]
+
+    def beside(matrix: Any) -> Iterator[tuple[Any, Any, Any]]:
+        for row, slots in tile:
+            yield from zip(slots, emit.vectors_at(builder, matrix, row, vectors), counts, strict=True)
+
+    for _, pointer, _ in beside(panel.c):
+        emit.prefetch(builder, pointer)
+    next_tile = builder.add(tile[-1][0], SIZE(1)), panel.a[1]
+    with cgutils.for_range(builder, depth) as loop:
+        # All of the next tile's rows, if A is contiguous.
+        emit.prefetch(builder, emit.offset(builder, panel.a[0], next_tile, (loop.index, SIZE(4 * height))))
+        emit.add_outer_product(builder, tile, panel.a, panel.b, loop.index)
 
     # `start` is added last: a long accumulation is then a sum of short sums, which loses fewer bits.
-    counts = [None] * (vectors - 1) + [builder.sub(given.columns, SIZE((vectors - 1) * LANES))]
-    with builder.if_then(cgutils.is_not_null(builder, given.start)):
-        for (i, j), slot in sums.items():
-            start = emit.load(builder, vector_at(advance(given.start, rows[i], given.start_step), j), counts[j])
-            builder.store(builder.fadd(builder.load(slot), start, flags=emit.FUSE), slot)
-    for (i, j), slot in sums.items():
-        emit.store(builder, vector_at(c_rows[i], j), builder.load(slot), counts[j])
+    with builder.if_then(cgutils.is_not_null(builder, panel.start[0])):
+        for slot, pointer, count in beside(panel.start):
+            emit.add_to(builder, slot, emit.load(builder, pointer, count))
+    for slot, pointer, count in beside(panel.c):
+        emit.store(builder, pointer, builder.load(slot), count)
 
 
-def _emit_panel(builder: Any, given: _Operands, vectors: int) -> None:
-    """Tall tiles, then one of half the height if that covers the rest."""
-    tall = TILE_ROWS[vectors - 1]
-    short = tall // 2
-    tall_tiles = builder.sdiv(builder.add(given.rows, SIZE(tall - short - 1)), SIZE(tall))
-    with cgutils.for_range(builder, tall_tiles) as loop:
-        _emit_tile(builder, given, builder.mul(loop.index, SIZE(tall)), tall, vectors)
-    done = builder.mul(tall_tiles, SIZE(tall))
-    with builder.if_then(builder.icmp_signed("<", done, given.rows)):
-        _emit_tile(builder, given, done, short, vectors)
+def unpack_operands(builder: Any, operands: Any) -> list[list[Any]]:
+    return [cgutils.unpack_tuple(builder, part) for part in cgutils.unpack_tuple(builder, operands)]
 
 
 @intrinsic
 def multiply_panel(_: Any, operands: Any) -> Any:
-    """Multiply one panel of at most MAX_VECTORS vectors. `operands` is a tuple in the order of `_Operands`."""
+    """Multiply one panel of at most MAX_VECTORS vectors. `operands` is a tuple in the order of `_Panel`."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        given = _Operands(*cgutils.unpack_tuple(builder, args[0]))
-        addresses = ("a", "b", "c", "start")
-        given = given._replace(**{key: builder.inttoptr(getattr(given, key), cgutils.voidptr_t) for key in addresses})
-        needed = builder.sdiv(builder.add(given.columns, SIZE(LANES - 1)), SIZE(LANES))
-        for vectors in range(1, MAX_VECTORS + 1):
-            with builder.if_then(builder.icmp_signed("==", needed, SIZE(vectors))):
-                _emit_panel(builder, given, vectors)
+        panel = _Panel(*unpack_operands(builder, args[0]))
+        needed = builder.sdiv(builder.add(panel.shape[2], SIZE(LANES - 1)), SIZE(LANES))
+        for _, top, height, vectors in each_tile(builder, panel.shape[0], needed):
+            _emit_tile(builder, panel, top, height, vectors)
 
-    return types.void(types.UniTuple(types.intp, len(_Operands._fields))), generate
+    return types.void(operands), generate
 
 
 @intrinsic

@@ -12,7 +12,7 @@ from typing import Any
 
 from numba import types
 from numba.core import cgutils
-from numba.extending import lower_builtin, models, register_model, type_callable
+from numba.extending import lower_builtin, models, register_jitable, register_model, type_callable
 from numba.np.arrayobj import populate_array
 
 from fastrec_kernels.cpu import emit
@@ -75,6 +75,12 @@ for _name, _symbol in ("lt", "<"), ("le", "<="), ("gt", ">"), ("ge", ">="), ("eq
 _define_operator(operator.ne, mask, lambda builder, a, b: builder.fcmp_unordered("!=", a, b))
 type_callable(operator.neg)(lambda context: lambda value: vector if value == vector else None)
 lower_builtin(operator.neg, _Register)(_lanewise(lambda builder, value: builder.fneg(value)))
+
+
+@register_jitable
+def padded(width: int) -> int:
+    """`width`, rounded up to whole vectors."""
+    return -(-width // LANES) * LANES
 
 
 @intrinsic

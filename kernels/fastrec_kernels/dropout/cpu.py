@@ -3,8 +3,7 @@
 import numpy as np
 from torch import Tensor
 
-from fastrec_kernels.conv.cpu_dropout import Draw, drop
-from fastrec_kernels.conv.dropout import scale, threshold
+from fastrec_kernels.conv.cpu_dropout import Draw, draw_of, drop
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import jit, parallel, share, task_count
 from fastrec_kernels.cpu.vector import load, store
@@ -13,7 +12,7 @@ from fastrec_kernels.cpu.vector import load, store
 def dropout(values: Tensor, seed: int, rate: float) -> Tensor:
     out = values.new_empty(values.shape)
     tasks = task_count(nanoseconds=values.numel() / 4)
-    parallel(_drop_rows, tasks, values.numpy(), (seed, threshold(rate), scale(rate)), out.numpy())
+    parallel(_drop_rows, tasks, values.numpy(), draw_of(seed, rate), out.numpy())
     return out
 
 

@@ -10,24 +10,15 @@ from fastrec_kernels.cpu.calls import borrowing
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import jit, parallel, share, share_segments, task_count
 from fastrec_kernels.cpu.maths import exp
-from fastrec_kernels.cpu.matmul import LINE, padded
-from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, prefetch, splat, store, store_whole, total
+from fastrec_kernels.cpu.vector import buffer, load, load_whole, maximum, padded, splat, store, store_whole, total
 from fastrec_kernels.pool.cpu_pieces import cut, merge
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, array_or, floats, source_of
+from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, array_or, fetch_row, floats, source_of
 
 BLOCK = 32  # rows that stay in the first-level cache while each axis and candidate reads them
 AHEAD = 24  # rows between the one that is asked of the memory and the one that is used
 MAX_PIECE = 2048  # rows summed in float32
 _NO_PARTITION, _NOT_EXACT = np.empty((0, 1), np.int64), np.empty(0)
-
-
-@borrowing
-def _fetch_row(values: np.ndarray, index: np.ndarray, n: int) -> None:
-    if len(index) == 0 or n < len(index):
-        row = source_of(index, n)
-        for j in range(0, values.shape[1], LINE):
-            prefetch(values, (row, j))
 
 
 @borrowing
@@ -108,7 +99,7 @@ def _pool(
                         # Rows that go to one place would each wait for the last one's sum, so they go four at a time.
                         taken = 4 if i + 3 < count and (ids[i + 1] == p) & (ids[i + 2] == p) & (ids[i + 3] == p) else 1
                         for later in range(0 if c or axis else taken):
-                            _fetch_row(values, index, n + later + AHEAD)
+                            fetch_row(values, index, n + later + AHEAD)
                         if taken == 1:
                             totals[c, p] += w0 if softmax else np.float32(1)
                             for j in range(0, dim, LANES):
@@ -181,8 +172,8 @@ def _pool_backward(
                             source_of(d_index, n),
                         )
                         if not (c or axis):
-                            _fetch_row(values, index, n + AHEAD)
-                            _fetch_row(d_values, d_index, n + AHEAD)
+                            fetch_row(values, index, n + AHEAD)
+                            fetch_row(d_values, d_index, n + AHEAD)
                         for j in range(0, dim, LANES):
                             gradient = load(d_pooled, (group, j))
                             dot += load(values, (row, j)) * gradient

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.calls import borrowing
+from fastrec_kernels.cpu.host import LANES, LINE
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
 from fastrec_kernels.cpu.pages import on_huge_pages
-from fastrec_kernels.cpu.vector import load, store
+from fastrec_kernels.cpu.vector import load, prefetch, store
 
 NO_INDEX, NO_MASK, NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.bool_), np.empty(0, np.float32)
 NO_ROWS = np.empty((0, 0), np.float32)
@@ -30,6 +31,24 @@ def floats(*shape: int) -> Tensor:
 @helper
 def source_of(index: np.ndarray, row: int) -> int:
     return index[row] if len(index) else row
+
+
+@helper
+def sequence_at(offsets: np.ndarray, row: int) -> int:
+    low, high = 0, len(offsets) - 1
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if offsets[middle] <= row else (low, middle)
+    return low
+
+
+@borrowing
+def fetch_row(values: np.ndarray, index: np.ndarray, row: int) -> None:
+    """Start to bring a row into the cache. It may lie past the end."""
+    if len(index) == 0 or row < len(index):
+        source = source_of(index, row)
+        for j in range(0, values.shape[1], LINE):
+            prefetch(values, (source, j))
 
 
 @jit

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import parallel, task_count
-from fastrec_kernels.cpu.matmul import BLOCK, padded
+from fastrec_kernels.cpu.tile import BLOCK
+from fastrec_kernels.cpu.vector import padded
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats
 from fastrec_kernels.target import cpu_chain

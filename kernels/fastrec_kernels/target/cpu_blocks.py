@@ -3,12 +3,11 @@
 import numpy as np
 from numba import types
 
-from fastrec_kernels.cpu.calls import linked
-from fastrec_kernels.cpu.host import LANES
+from fastrec_kernels.cpu.calls import PAIR, TRIPLE, linked
+from fastrec_kernels.cpu.host import LANES, LINE, VECTOR_BYTES
 from fastrec_kernels.cpu.jit import helper, routine
-from fastrec_kernels.cpu.matmul import LINE, padded
-from fastrec_kernels.cpu.tile import TILE_ROWS, VECTOR_BYTES, transpose_square
-from fastrec_kernels.cpu.vector import Vector, buffer, load, load_whole, splat, store_whole
+from fastrec_kernels.cpu.tile import TILE_ROWS, transpose_square
+from fastrec_kernels.cpu.vector import Vector, buffer, load, load_whole, padded, splat, store_whole
 from fastrec_kernels.target.cpu_ahead import claim
 from fastrec_kernels.target.cpu_tile import multiply_tiles
 
@@ -80,10 +79,7 @@ def _right(operand: tuple[int, int], vectors: int) -> tuple[int, int]:
     return operand[0] + vectors * VECTOR_BYTES if operand[0] else 0, operand[1]
 
 
-_TWO, _THREE = types.UniTuple(types.intp, 2), types.UniTuple(types.intp, 3)
-
-
-@linked(_THREE, _TWO, _TWO, _TWO, _TWO, _THREE, types.int64[::1])
+@linked(TRIPLE, PAIR, PAIR, PAIR, PAIR, TRIPLE, types.int64[::1])
 def _multiply(a: tuple, b: tuple, c: tuple, start: tuple, slope: tuple, shape: tuple, ahead: np.ndarray) -> None:
     rows, depth, columns = shape
     vectors, left = (columns + LANES - 1) // LANES, 0

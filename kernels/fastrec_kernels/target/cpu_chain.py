@@ -11,6 +11,7 @@ from fastrec_kernels.cpu.calls import borrowing
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, routine, share
 from fastrec_kernels.cpu.vector import buffer, load_whole, splat, store_whole
+from fastrec_kernels.rows.cpu import sequence_at
 from fastrec_kernels.target.cpu_ahead import END, FIRST_LINE, begin, new_list
 from fastrec_kernels.target.cpu_blocks import NOTHING, new_block
 from fastrec_kernels.target.cpu_dense import (
@@ -53,15 +54,6 @@ def _add_moments(block: np.ndarray, pairs: int, lanes: np.ndarray, moments: np.n
             moments[1, j + lane] += (pairs * origin + 2 * offset) * origin + lanes[1, lane]
 
 
-@helper
-def _sequence_of(offsets: np.ndarray, row: int) -> int:
-    low, high = 0, len(offsets) - 1
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if offsets[middle] <= row else (low, middle)
-    return low
-
-
 @routine
 def _start(task: int, tasks: int, rows: tuple, shape: tuple, block: int) -> tuple:
     """The task's first block, a table for its second, where its rows end, and the range of its queries."""
@@ -70,8 +62,8 @@ def _start(task: int, tasks: int, rows: tuple, shape: tuple, block: int) -> tupl
     table, spare = np.empty((room, SOURCE + 1), np.int64), np.empty((room, SOURCE + 1), np.int64)
     b = np.intp(0)
     if room:
-        b = _sequence_of(offsets, low)
-        queries = b * candidates, (_sequence_of(offsets, high - 1) + 1) * candidates
+        b = sequence_at(offsets, low)
+        queries = b * candidates, (sequence_at(offsets, high - 1) + 1) * candidates
     return plan(rows, candidates, (b, np.intp(0), low), high, table), spare, high, queries
 
 

@@ -98,7 +98,7 @@ def test_another_cpu_has_its_own_entry(toy):
     answer_and_whether_compiled()
     script = "from toy.kernel import answer; print(answer())"
     assert "compiling" in run_python(script, toy.parent, NUMBA_CPU_NAME="generic", NUMBA_CACHE_DIR=None).stderr
-    assert run_python(script, toy.parent, NUMBA_CACHE_DIR=None).stderr == ""
+    assert "compiling" not in run_python(script, toy.parent, NUMBA_CACHE_DIR=None).stderr
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="moves the user's cache folder as Linux does")

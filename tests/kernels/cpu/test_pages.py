@@ -1,16 +1,16 @@
-import re
-from pathlib import Path
+import mmap
 
-import pytest
 import torch
 
-from fastrec_kernels.cpu.pages import on_huge_pages
+from fastrec_kernels.cpu import pages
 
 
-@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux's huge pages")
-def test_a_large_tensor_is_advised():
-    tensor = on_huge_pages(torch.empty(2**24))
-    middle = tensor[2**23 :].data_ptr()
-    regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
-    (flags,) = (flags for start, end, flags in regions if int(start, 16) <= middle < int(end, 16))
-    assert "hg" in flags.split()
+def test_the_whole_pages_of_a_large_tensor_are_advised(monkeypatch):
+    calls = []
+    monkeypatch.setattr(pages, "_madvise", lambda start, length, advice: calls.append((start.value, length.value)))
+    pages.on_huge_pages(torch.empty(1000))
+    tensor = pages.on_huge_pages(torch.empty(2**21)[5:])
+    ((start, length),) = calls
+    assert start % mmap.PAGESIZE == length % mmap.PAGESIZE == 0
+    assert 0 <= start - tensor.data_ptr() < mmap.PAGESIZE
+    assert 0 <= tensor.data_ptr() + tensor.nbytes - start - length < mmap.PAGESIZE

@@ -9,9 +9,20 @@ from hypothesis import strategies as st
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import jit
 from fastrec_kernels.cpu.maths import exp, tanh
-from fastrec_kernels.cpu.matmul import matmul, padded
+from fastrec_kernels.cpu.matmul import matmul
 from fastrec_kernels.cpu.panels import pack, pack_taps, product, sum_transposed
-from fastrec_kernels.cpu.vector import buffer, lane_numbers, largest, load, maximum, minimum, store, total, where
+from fastrec_kernels.cpu.vector import (
+    buffer,
+    lane_numbers,
+    largest,
+    load,
+    maximum,
+    minimum,
+    padded,
+    store,
+    total,
+    where,
+)
 from tests.support.processes import run_python
 
 quick = settings(derandomize=True, deadline=None, max_examples=40)
