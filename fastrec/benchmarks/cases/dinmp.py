@@ -133,6 +133,7 @@ def dinmp_serving(setup: Setup, *, keys: int, candidates: int, items: int, hidde
 
 def cases(gpu: bool) -> list[Case]:
     hidden, data = DinOptions().hidden, "journey" if journey_folder() else "synthetic"
+    compiles = (STANDARD,) if gpu else (STANDARD, TUNED)
     step = Case(
         "dinmp-step",
         "DINMP training step",
@@ -141,7 +142,7 @@ def cases(gpu: bool) -> list[Case]:
         {"batch": 6, "hidden": (16, 8), "data": "synthetic", "users": 20, "items": 400, "history": 20},
         (Target("speed", 5 if gpu else 10),),
         default=True,
-        compiles=(STANDARD,),
+        compiles=compiles,
     )
     serving = Case(
         "dinmp-serve",
@@ -151,6 +152,6 @@ def cases(gpu: bool) -> list[Case]:
         {"keys": 20, "candidates": 7, "items": 400, "hidden": (16, 8)},
         () if gpu else (Target("speed", 10),),
         default=not gpu,
-        compiles=(STANDARD,),
+        compiles=compiles,
     )
     return [step, serving]

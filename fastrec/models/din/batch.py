@@ -84,24 +84,34 @@ class BatchBuilder:
         labels: np.ndarray | None = None,
     ) -> Batch:
         """`users` [B] are the log's codes. Each history holds what happened strictly before its time."""
-        if any(column.ndim != 2 or column.shape != (len(users), candidates.item.shape[-1]) for column in candidates):
-            raise ValueError(f"candidates must have shape [{len(users)}, C], not {[*candidates.item.shape]}")
         with record_function("fastrec.batch"):
-            keys = self.history(users, times)
-            items, categories, index = collate.distinct_keys(keys.item, keys.category, self.log.item_category)
-            arrays = (
-                np.concatenate([self._item_row[items], candidates.item_row.ravel()], dtype=np.int64),
-                np.concatenate([self._category_row[categories], candidates.category_row.ravel()], dtype=np.int64),
-                np.zeros((len(users), len(self.tables.features)), np.int32) if feature_rows is None else feature_rows,
-                index,
-                keys.offsets,
-                self._buckets(keys),
-                self._partition(keys),
-                *self._matches(keys, candidates),
-                labels,
-            )
-            tensors = [None if array is None else torch.from_numpy(array) for array in arrays]
-            return Batch._make([candidates.item.shape[1], *tensors])
+            return self.from_keys(self.history(users, times), candidates, feature_rows, labels)
+
+    def from_keys(
+        self,
+        keys: KeyVectors,
+        candidates: Candidates,
+        feature_rows: np.ndarray | None = None,
+        labels: np.ndarray | None = None,
+    ) -> Batch:
+        """The same, for what `history` returned."""
+        samples = len(keys.times)
+        if any(column.ndim != 2 or column.shape != (samples, candidates.item.shape[-1]) for column in candidates):
+            raise ValueError(f"candidates must have shape [{samples}, C], not {[*candidates.item.shape]}")
+        items, categories, index = collate.distinct_keys(keys.item, keys.category, self.log.item_category)
+        arrays = (
+            np.concatenate([self._item_row[items], candidates.item_row.ravel()], dtype=np.int64),
+            np.concatenate([self._category_row[categories], candidates.category_row.ravel()], dtype=np.int64),
+            np.zeros((samples, len(self.tables.features)), np.int32) if feature_rows is None else feature_rows,
+            index,
+            keys.offsets,
+            self.buckets(keys),
+            self.partition(keys),
+            *self._matches(keys, candidates),
+            labels,
+        )
+        tensors = [None if array is None else torch.from_numpy(array) for array in arrays]
+        return Batch._make([candidates.item.shape[1], *tensors])
 
     def history(self, users: np.ndarray, times: np.ndarray) -> KeyVectors:
         if self.options.last:
@@ -114,7 +124,7 @@ class BatchBuilder:
         distinct = len(self.log.items if self.options.key == "item" else self.log.categories)
         return np.minimum(stop - start, min(self.options.last, len(self.log)) or distinct)
 
-    def _buckets(self, keys: KeyVectors) -> np.ndarray | None:
+    def buckets(self, keys: KeyVectors) -> np.ndarray | None:
         if self.options.model == "din":
             return None
         buckets = np.empty((1 if self.options.form == "count" else 2, len(keys.item)), np.uint8)
@@ -123,7 +133,7 @@ class BatchBuilder:
             collate.age_bins(keys.offsets, keys.last_time, keys.times, _AGE_EDGES, buckets[1])
         return buckets
 
-    def _partition(self, keys: KeyVectors) -> np.ndarray | None:
+    def partition(self, keys: KeyVectors) -> np.ndarray | None:
         if self.options.model != "dinmp":
             return None
         partition = np.empty((len(keys.item), 2 if self.options.category_partitions else 1), np.uint8)
@@ -132,11 +142,14 @@ class BatchBuilder:
             collate.table_bins(keys.category, self._category_partition, partition[:, 1])
         return partition
 
+    def matching(self, category: np.ndarray) -> np.ndarray:
+        """The code that a key needs to match each of these. Two items that lack a category have nothing in common."""
+        return np.where(category == self.log.unknown_category, -1, category)
+
     def _matches(self, keys: KeyVectors, candidates: Candidates) -> tuple[np.ndarray | None, np.ndarray | None]:
         if not self.options.match:
             return None, None
-        # Two items that both lack a category have nothing in common.
-        category = np.where(candidates.category == self.log.unknown_category, -1, candidates.category)
+        category = self.matching(candidates.category)
         return (
             collate.find_matches(keys.offsets, keys.item, np.array(candidates.item, np.int32, order="C")),
             collate.find_matches(keys.offsets, keys.category, np.array(category, np.int32, order="C")),

@@ -21,7 +21,7 @@ MATCH_BONUS = 2.0  # at the start: from zero, Adam would need many steps to lift
 class DIN(nn.Module):
     """Pools the history with target attention, and maps [q, E, E ⊙ q, mass, features] to a click logit.
 
-    `items`, `categories` and `features` are numbers of embedding rows. `options` is an `DinOptions`, or the name of a
+    `items`, `categories` and `features` are numbers of embedding rows. `options` is a `DinOptions`, or the name of a
     preset, which keywords may then change. With `sparse`, the item table has sparse gradients.
     """
 

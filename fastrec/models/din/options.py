@@ -8,6 +8,7 @@ from typing import Any
 
 from fastrec.data.events.clock import DAY, SECOND
 
+MAX_WIDTH = 16_384
 MAX_PARTITIONS = 255  # a partition id is one byte
 UNITS = {"w": 7 * DAY, "d": DAY, "h": 3600 * SECOND, "m": 60 * SECOND, "s": SECOND}
 LONGEST_EDGE = 1000 * 365 * DAY
@@ -99,11 +100,14 @@ class DinOptions:
     def _check(self) -> None:
         for name, choices in _CHOICES.items():
             _check_choice(name, getattr(self, name), choices)
-        for name in ("item_dim", "category_dim", "feature_dim", "hidden", "head", "last", "category_groups"):
-            value, least = getattr(self, name), int(name not in ("last", "category_groups"))
-            sizes = value if isinstance(value, tuple) else (value,)
-            if any(isinstance(size, int) and size < least for size in sizes):
-                raise ValueError(f"{_spell(name)} must be at least {least}, not {value}")
+        for name in ("item_dim", "category_dim", "feature_dim", "hidden", "head"):
+            value = getattr(self, name)
+            for width in value if isinstance(value, tuple) else (value,):
+                if not 1 <= width <= MAX_WIDTH:
+                    raise ValueError(f"{_spell(name)} must be from 1 to {MAX_WIDTH:,}, not {width}")
+        for name in ("last", "category_groups"):
+            if isinstance(value := getattr(self, name), int) and value < 0:
+                raise ValueError(f"{_spell(name)} must be at least 0, not {value}")
         if self.last and self.key != "item":
             raise ValueError("last reads raw events, and key applies to key-vectors: give only one of them")
         if any(low >= high for low, high in pairwise((0, *self.time_edges, LONGEST_EDGE))):

@@ -1,25 +1,24 @@
 """A trained model beside a log: scores one user's candidates, rows of samples, or a whole period."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from fastrec.data.events import EventLog, Vocabulary
+from fastrec.data.events import EventLog, KeyVectors, Vocabulary
 from fastrec.data.events.clock import as_microseconds
 from fastrec.data.events.vocabulary import UNKNOWN, as_text
 from fastrec.files import PathLike
 from fastrec.models.din import DIN, MODELS, Batch, BatchBuilder, Candidates, DinOptions, Tables
+from fastrec.models.din.serving import serve
 from fastrec.models.din.tables import rows_of
 from fastrec.training.din.chunks import chunks, key_budget
 from fastrec.training.din.metrics import click_metrics
-from fastrec.training.run import MANIFEST, Run
+from fastrec.training.run import Run
 from fastrec.training.runtime import Runtime
 from fastrec.training.transfer import to_device
-
-Stored = TypeVar("Stored")
 
 EVALUATION_SEED = 0  # every model meets the same negatives
 SAMPLES_PER_BATCH = {"cpu": 1024, "accelerator": 4096}
@@ -40,7 +39,7 @@ class Recommender:
         run = run if isinstance(run, Run) else Run.open(run)
         if run.model not in MODELS:
             raise ValueError(f"{run.path} holds a {run.model} model, not one of {', '.join(MODELS)}")
-        options, tables = stored(run, "options", DinOptions), Tables.open(run.path)
+        options, tables = run.stored("options", DinOptions), Tables.open(run.path)
         model = MODELS[run.model](*tables.sizes, options)
         run.load_weights(model)
         return cls(model, BatchBuilder(log, options, tables), runtime)
@@ -54,14 +53,20 @@ class Recommender:
             raise ValueError(f"score takes one time, not {len(times)}: score_rows takes one for each item")
         candidates = self._candidates(items, categories, times[0])
         feature_rows = self._feature_rows({name: [value] for name, value in (features or {}).items()}, 1)
-        step = int(np.clip(PAIRS_PER_CALL // (self.builder.most_keys(users, times)[0] + 1), 1, CANDIDATES_PER_CALL))
-        logits = [np.empty(0, np.float32)]
+        keys = self.builder.history(users, times)
+        step = min(max(PAIRS_PER_CALL // (len(keys.item) + 1), 1), CANDIDATES_PER_CALL)
+        logits = np.empty(len(candidates.item), np.float32)
+        for start in range(0, len(logits), step):
+            some = Candidates._make(column[start : start + step] for column in candidates)
+            logits[start : start + step] = self._rank(keys, some, feature_rows)
+        return _probabilities(logits)
+
+    def _rank(self, keys: KeyVectors, candidates: Candidates, feature_rows: np.ndarray) -> np.ndarray:
+        if (logits := serve(self.model, self.builder, keys, candidates, feature_rows[0])) is not None:
+            return logits
+        batch = self.builder.from_keys(keys, Candidates._make(column[None] for column in candidates), feature_rows)
         with torch.inference_mode(), self.runtime.autocast():
-            for start in range(0, len(candidates.item), step):
-                some = Candidates._make(column[None, start : start + step] for column in candidates)
-                batch = to_device(self.builder(users, times, some, feature_rows), self.runtime.device)
-                logits.append(self.model(batch)[0].float().cpu().numpy())
-        return _probabilities(np.concatenate(logits))
+            return self.model(to_device(batch, self.runtime.device))[0].float().cpu().numpy()
 
     def score_rows(
         self,
@@ -110,7 +115,7 @@ class Recommender:
         return self.runtime.infer(self.model, lambda numbers: build(parts[numbers[0]]), len(parts), 1, description)
 
     def _candidates(self, items: Any, categories: Any, times: ArrayLike) -> Candidates:
-        """Rows come from the ids' text: the run may know an item that this log does not hold."""
+        """The run may know an item that this log does not hold, which is then found by its text."""
         items, log, tables = as_text(items), self.log, self.builder.tables
         item = log.items.encode(items)
         candidates = self.builder.candidates(item, log.category_of(item, times))
@@ -120,7 +125,9 @@ class Recommender:
             named = names.is_valid().to_numpy(zero_copy_only=False)
             candidates.category[named] = log.categories.encode(names)[named]
             candidates.category_row[named] = rows_of(tables.categories, names)[named]
-        return candidates._replace(item_row=rows_of(tables.items, items))
+        if (absent := item < 0).any():
+            candidates.item_row[absent] = rows_of(tables.items, items.filter(absent))
+        return candidates
 
     def _feature_rows(self, given: Mapping[str, Any], count: int) -> np.ndarray:
         fitted: dict[str, Vocabulary] = self.builder.tables.features
@@ -131,14 +138,6 @@ class Recommender:
             _check_length(name, given[name], count)
             rows[:, column] = rows_of(values, as_text(given[name]).fill_null(UNKNOWN))
         return rows
-
-
-def stored(run: Run, name: str, kind: Callable[..., Stored]) -> Stored:
-    """Rebuild a part of the run's configuration."""
-    try:
-        return kind(**run.config[name])
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{run.path / MANIFEST} is damaged, or from a newer release: {error}") from None
 
 
 def _check_length(name: str, column: Any, count: int) -> None:

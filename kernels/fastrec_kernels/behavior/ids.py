@@ -3,6 +3,9 @@
 import numpy as np
 
 from fastrec_kernels.cpu.jit import helper, jit
+from fastrec_kernels.cpu.vector import prefetch
+
+GROUP = 32  # searches that take their steps together, so that they wait for memory together
 
 
 def find_sorted(offsets: np.ndarray, text: np.ndarray, wanted_offsets: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -16,17 +19,27 @@ def find_sorted(offsets: np.ndarray, text: np.ndarray, wanted_offsets: np.ndarra
 def _find_sorted(
     offsets: np.ndarray, text: np.ndarray, wanted_offsets: np.ndarray, wanted: np.ndarray, positions: np.ndarray
 ) -> None:
-    for i in range(len(positions)):
-        low, high = 0, len(offsets) - 1
-        while low < high:
-            middle = (low + high) >> 1
-            sign = _compare(
-                text, offsets[middle], offsets[middle + 1], wanted, wanted_offsets[i], wanted_offsets[i + 1]
-            )
-            if sign == 0:
-                positions[i] = middle
-                break
-            low, high = (middle + 1, high) if sign < 0 else (low, middle)
+    low, high = np.empty(GROUP, np.int64), np.empty(GROUP, np.int64)
+    for first in range(0, len(positions), GROUP):
+        count = searching = min(GROUP, len(positions) - first)
+        for i in range(count):
+            low[i], high[i] = 0, len(offsets) - 1
+        while searching:
+            searching = 0
+            for i in range(count):
+                prefetch(text, offsets[(low[i] + high[i]) >> 1])
+            for i in range(count):
+                if low[i] < high[i]:
+                    middle, start, stop = (
+                        (low[i] + high[i]) >> 1,
+                        wanted_offsets[first + i],
+                        wanted_offsets[first + i + 1],
+                    )
+                    sign = _compare(text, offsets[middle], offsets[middle + 1], wanted, start, stop)
+                    if sign == 0:
+                        positions[first + i] = middle
+                    low[i], high[i] = middle + 1 if sign <= 0 else low[i], middle if sign >= 0 else high[i]
+                    searching += 1
 
 
 @helper

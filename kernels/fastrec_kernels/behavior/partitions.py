@@ -39,7 +39,7 @@ def time_partition(offsets: np.ndarray, last_time: np.ndarray, times: np.ndarray
     return np.repeat(np.tile(oldest_first, len(times)), (stop - start)[:, ::-1].ravel())
 
 
-def frequent_groups(category: np.ndarray, categories: int, groups: int = 15) -> np.ndarray:
+def frequent_groups(category: np.ndarray, categories: int, groups: int) -> np.ndarray:
     """Give each of the `groups` most frequent categories a group, from 0, and all others the group `groups`.
 
     Equal counts go to the lower code. A category that never occurs is among the others.

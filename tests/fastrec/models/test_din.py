@@ -8,8 +8,9 @@ from hypothesis import strategies as st
 
 from fastrec.data.events import DAY
 from fastrec.models import DIN, DINMP, EDIN
-from fastrec.models.din import MODELS, BatchBuilder, DinOptions, Tables
+from fastrec.models.din import MODELS, BatchBuilder, Candidates, DinOptions, Tables
 from fastrec.models.din.options import format_edges, parse_edges
+from fastrec.models.din.serving import serve
 from fastrec.training import Runtime, Stepper
 from fastrec.training.din import DinTask
 from fastrec.training.transfer import to_device
@@ -39,7 +40,7 @@ VARIANTS = [
 
 def build(name, changes):
     """Fitted on the first days only, so that later items, categories and features are unseen."""
-    options = DinOptions.of(name, **SMALL, **changes)
+    options = DinOptions.of(name, **SMALL | changes)
     tables = Tables.fit(LOG, options, np.flatnonzero(LOG.samples.time < START + 5 * DAY))
     assert len(tables.items) < len(LOG.items)
     model = MODELS[name](*tables.sizes, options).eval()
@@ -87,6 +88,76 @@ def test_bf16_stays_close(changes):
     logits.sum().backward()
     assert (logits - model(batch)).norm() < 0.05 * logits.norm()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def served_and_exact(model, builder, user, items):
+    """From the serving kernels, which may decline with None, and from the model in float64."""
+    keys = builder.history(np.array([user]), np.array([START + 30 * DAY]))
+    candidates = builder.candidates(items, builder.log.category_of(items))
+    features = np.ones((1, len(builder.tables.features)), np.int32)
+    batch = builder.from_keys(keys, Candidates._make(column[None] for column in candidates), features)
+    exact = copy.deepcopy(model).double()(batch)[0].detach().numpy()
+    return serve(model, builder, keys, candidates, features[0]), exact
+
+
+@pytest.fixture(params=[False, True], ids=["plain", "paired"])
+def either_product(request, monkeypatch):
+    monkeypatch.setattr("fastrec_kernels.serving.cpu_pairing.PAYS", request.param)
+
+
+SERVED = [
+    *(variant for variant in VARIANTS if "combine" not in variant[1]),
+    ("dinmp", {"hidden": (), "head": ()}),
+    ("dinmp", {"hidden": (9,), "activation": "sigmoid", "item_dim": 19, "mass": False}),
+    ("edin", {"hidden": (17, 9, 3), "activation": "silu", "head": (5, 4, 3), "category_dim": 33}),
+    ("din", {"activation": "relu", "item_dim": 1, "category_dim": 1}),
+]
+
+
+@pytest.mark.parametrize(("name", "changes"), SERVED)
+def test_serving_gives_the_logits_of_the_model(name, changes, either_product):
+    model, builder = build(name, changes)
+    for user, count in (0, 1), (1, 17), (2, 83), (-1, 3):
+        items = np.random.default_rng(count).integers(-1, len(LOG.items), count, np.int32)
+        np.testing.assert_allclose(*served_and_exact(model, builder, user, items), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("scale", "outlier"), [(1, 1), (1e-3, 1), (10, 1), (1, 1e4), (1, np.nan)])
+def test_serving_a_long_history_keeps_the_digits_of_float32(scale, outlier, either_product, monkeypatch):
+    """One candidate's embedding may be far out of scale, which must not cost the others anything."""
+    monkeypatch.setattr("fastrec_kernels.serving.cpu_scores.task_count", lambda nanoseconds: 3)
+    log, options = log_of(random_events(900, users=1, items=600)), DinOptions()
+    tables = Tables.fit(log, options)
+    model, builder = DINMP(*tables.sizes, options).eval(), BatchBuilder(log, options, tables)
+    unseen = np.setdiff1d(np.arange(len(log.items)), log.aggregate([0], START + 30 * DAY).item)[0]
+    with torch.no_grad():
+        for weight in model.item.weight, model.category.weight:
+            weight *= 10 * scale
+        for linear in model.attention.mlp[::2]:  # so that the scores differ by several units
+            linear.weight *= 4
+        model.item.weight[unseen + 1] *= outlier
+    items = np.array([*np.delete(np.arange(100), unseen)[:70], unseen], np.int32)
+    served, exact = served_and_exact(model, builder, 0, items)
+    np.testing.assert_allclose(
+        served[:-1], exact[:-1], atol=(5e-5 if scale > 1 else 2e-6) * abs(exact[:-1]).max(), rtol=0
+    )
+    assert np.isnan(served[-1]) == np.isnan(outlier)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.train(),
+        lambda model: model.double(),
+        lambda model: model.mlp.insert(2, torch.nn.Identity()),
+        lambda model: model.mlp.__setitem__(1, torch.nn.GELU()),
+        lambda model: setattr(model, "item", torch.nn.Embedding(99, SMALL["item_dim"])),
+    ],
+)
+def test_serving_leaves_a_changed_model_to_itself(change):
+    model, builder = build("dinmp", {})
+    change(model)
+    assert served_and_exact(model, builder, 0, np.arange(3, dtype=np.int32))[0] is None
 
 
 def test_an_empty_batch():
@@ -139,7 +210,8 @@ def test_presets_and_keywords():
         ("dinmp", {"category_groups": [["a"], ["a"]]}, "two groups"),
         ("dinmp", {"category_groups": {"a": "dairy"}}, "lists of categories"),
         ("dinmp", {"last": 5, "key": "category"}, "only one"),
-        ("dinmp", {"hidden": (0,)}, "at least 1"),
+        ("dinmp", {"hidden": (0,)}, "from 1 to 16,384, not 0"),
+        ("dinmp", {"item_dim": 10**20}, "from 1 to 16,384"),
         ("dinmp", {"last": -1}, "at least 0"),
         ("dinmp", {"preset": "best"}, "unknown preset"),
         ("dinmp", {"window": "nested"}, "unknown option"),
