@@ -86,9 +86,8 @@ def balance(
     row = costs.kernel_product * (weights - spared * shapes[0][0]) + costs.kernel_float * (inputs - spared + outputs)
     position = (costs.half_product if half else costs.product) * weights + costs.partition * partitions
     position += costs.output * outputs + costs.input * inputs
-    return Balance(
-        1000 * start + costs.weight * weights, costs.sequence, ROW + row, ROW + position, costs.masking * inputs
-    )
+    start = 1000 * start + costs.weight * weights
+    return Balance(start, costs.sequence, ROW + row, ROW + position, costs.masking * inputs)
 
 
 def scorer_stages(layers: int, statistics: bool) -> int:

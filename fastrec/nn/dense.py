@@ -1,10 +1,10 @@
 """The layers on padded tensors in the fewest PyTorch operations, for the jobs that `routes` keeps from the kernels.
 
-The references gather and scatter rows, which takes several times as long. Masks here are bool, or None if full.
+The references gather and scatter rows, which takes several times as long.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,42 +17,59 @@ NATIVE_FLOATS = 20_480  # up to which PyTorch convolves a single sequence itself
 UNFOLDED_FLOATS = 2**17  # windows that would hold more are left to oneDNN, which is slower to start
 
 
-def attention_pooling(x: Tensor, mask: Tensor | None, weight: Tensor, bias: Tensor, query: Tensor) -> Tensor:
+class Valid(NamedTuple):
+    """A padded input's valid positions."""
+
+    mask: Tensor | None  # bool [B, L]; None if all are
+    rows: int
+    has_empty: bool = False  # whether a sequence has none
+
+
+def find_valid(mask: Tensor | None, positions: int) -> Valid:
+    if mask is None:
+        return Valid(None, positions)
+    mask = mask.bool()
+    lengths = mask.sum(1).tolist()
+    rows = sum(lengths)
+    return Valid(None if rows == positions else mask, rows, 0 in lengths)
+
+
+def attention_pooling(x: Tensor, valid: Valid, weight: Tensor, bias: Tensor, query: Tensor) -> Tensor:
     """x [B, L, D] -> [B, D]"""
     batch, length, dim = x.shape
-    x = _for_softmax(x, mask)
+    x = _safe_to_pool(x, valid)
     scores = torch.mv(functional.linear(x.reshape(-1, dim), weight, bias).tanh_(), _cast(query))
-    return torch.bmm(_softmax(scores.view(batch, 1, length), mask), x).squeeze(1)
+    return torch.bmm(_softmax(scores.view(batch, 1, length), valid.mask), x).squeeze(1)
 
 
-def text_cnn(x: Tensor, mask: Tensor | None, convs: Sequence[Any], pool: str | None) -> Tensor:
+def text_cnn(x: Tensor, valid: Valid, convs: Sequence[Any], pool: str | None) -> Tensor:
     """x [B, L, E] -> [B, L, ΣF], or [B, ΣF] with `pool`"""
+    mask = None if valid.mask is None else valid.mask.unsqueeze(2)
     harmless = mask is None or _is_harmless(x)
     if mask is not None:
-        mask = mask.unsqueeze(2)
         x = x * mask if harmless else torch.where(mask, x, 0.0)
     parts = [_convolve(x, conv.weight, conv.bias) for conv in convs]
     z = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
-    if mask is not None:  # unseen by autograd: the ReLU of a zero passes no gradient
-        z.detach().mul_(mask) if harmless else z.detach().masked_fill_(~mask, 0)
+    if mask is not None and harmless:  # unseen by autograd: the ReLU of a zero passes no gradient
+        z.detach().mul_(mask)
+    elif mask is not None:
+        z = torch.where(mask, z, 0.0)
     return z.max(1).values.relu() if pool else z.relu().contiguous()
 
 
-def text_encoder(
-    tokens: Tensor, mask: Tensor | None, embedding: Tensor, conv: Any, pool: Any, dropout: float
-) -> Tensor:
+def text_encoder(tokens: Tensor, valid: Valid, embedding: Tensor, conv: Any, pool: Any, dropout: float) -> Tensor:
     """tokens [B, L] -> [B, F]"""
     words = torch.embedding(embedding, tokens, padding_idx=0)
-    if mask is not None and embedding.detach()[0].any():
-        words = torch.where(mask.unsqueeze(2), words, 0.0)
+    if valid.mask is not None and embedding.detach()[0].any():
+        words = torch.where(valid.mask.unsqueeze(2), words, 0.0)
     features = _convolve(torch.dropout(words, dropout, True), conv.weight, conv.bias).relu()
     proj = pool.proj
-    return attention_pooling(torch.dropout(features, dropout, True), mask, proj.weight, proj.bias, pool.query)
+    return attention_pooling(torch.dropout(features, dropout, True), valid, proj.weight, proj.bias, pool.query)
 
 
-def target_attention(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any], softmax: bool) -> Tensor:
+def target_attention(query: Tensor, keys: Tensor, valid: Valid, mlp: Sequence[Any], softmax: bool) -> Tensor:
     """query [B, (C,) D], keys [B, L, D] -> like query"""
-    keys = _for_softmax(keys, mask) if softmax else _for_weights(keys, mask)
+    keys, mask = _safe_to_pool(keys, valid), valid.mask
     weights = _scores(query, keys, mask, mlp)
     if softmax:
         weights = _softmax(weights, mask)
@@ -63,11 +80,11 @@ def target_attention(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequ
 
 
 def partitioned_attention(
-    query: Tensor, keys: Tensor, member: Tensor, mask: Tensor | None, mlp: Sequence[Any], softmax: bool
+    query: Tensor, keys: Tensor, member: Tensor, valid: Valid, mlp: Sequence[Any], softmax: bool
 ) -> tuple[Tensor, Tensor]:
     """member [B, 1, P, L] says which valid keys each partition holds -> pooled [B, (C,) P, D] and its log-sum-exp"""
-    keys = _for_weights(keys, mask)
-    scores = _scores(query, keys, mask, mlp).unsqueeze(2)
+    keys = _safe_to_pool(keys, valid)
+    scores = _scores(query, keys, valid.mask, mlp).unsqueeze(2)
     if softmax:
         logits = torch.where(member, scores.float(), -1e30)
         weights, lse = (
@@ -91,15 +108,11 @@ def _is_harmless(x: Tensor) -> bool:
     return torch.linalg.vector_norm(x.detach()).item() < HARMLESS_NORM
 
 
-def _for_weights(x: Tensor, mask: Tensor | None) -> Tensor:
-    return x if mask is None or _is_harmless(x) else torch.where(mask.unsqueeze(2), x, 0.0)
-
-
-def _for_softmax(x: Tensor, mask: Tensor | None) -> Tensor:
+def _safe_to_pool(x: Tensor, valid: Valid) -> Tensor:
     """The softmax of an empty sequence is even, so it must find zeros to pool."""
-    if mask is None or mask.any(1).all():
-        return _for_weights(x, mask)
-    return torch.where(mask.unsqueeze(2), x, 0.0)
+    if valid.mask is None or (not valid.has_empty and _is_harmless(x)):
+        return x
+    return torch.where(valid.mask.unsqueeze(2), x, 0.0)
 
 
 def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
@@ -134,7 +147,7 @@ def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]
     z = torch.cat([q, k, q - k, q * k], -1).view(-1, 4 * dim)
     if mask is None or not uses_batch_statistics(mlp):
         return _run(mlp, z).view(batch, -1, length)
-    valid = mask.unsqueeze(1).expand(-1, len(z) // mask.numel(), -1).flatten().nonzero().view(-1)
+    valid = (mask if q.dim() == 3 else mask.repeat(1, q.shape[1])).flatten().nonzero().view(-1)
     found = _run(mlp, z.index_select(0, valid))  # batch statistics cover these alone
     return found.new_zeros(len(z), 1).index_add_(0, valid, found).view(batch, -1, length)
 
@@ -148,7 +161,7 @@ def _run(mlp: Sequence[Any], z: Tensor) -> Tensor:
     for module in mlp:
         if type(module) is Dice:
             gate = nn.BatchNorm1d.forward(module.norm, z).sigmoid_()
-            z = z * torch.lerp(gate, gate.new_ones(()), module.alpha.type_as(gate))
+            z = torch.lerp(z * gate, z, module.alpha.type_as(z))
         else:
             z = type(module).forward(module, z)
     return z

@@ -24,25 +24,20 @@ def attention_pooling(layer: Any, x: Any, mask: Any) -> Tensor | None:
         return None
     proj = layer.proj
     weight = proj.weight
-    if not _fits(x, weight, weight.shape[1]):
+    valid = _if_dense_wins(_balance(costs.POOLING, [weight], x), x, mask)
+    if not (valid and _fits(x, weight, weight.shape[1])):
         return None
-    positions, rows = _count(x, mask)
-    if _balance(costs.POOLING, [weight], x).favours_kernels(positions, rows, x.shape[0]):
-        return None
-    return dense.attention_pooling(x, None if rows == positions else mask.bool(), weight, proj.bias, layer.query)
+    return dense.attention_pooling(x, valid, weight, proj.bias, layer.query)
 
 
 def text_cnn(convs: Sequence[Any], pool: str | None, x: Any, mask: Any) -> Tensor | None:
     if not (_is_open(x, mask) and convs and pool in (None, "max")):
         return None
     weights = [conv.weight for conv in convs]
-    if not all(_fits(x, weight, weight.shape[1]) for weight in weights):
+    valid = _if_dense_wins(_balance(costs.PEAKS if pool else costs.CNN, weights, x, len(weights)), x, mask)
+    if not (valid and all(_fits(x, weight, weight.shape[1]) for weight in weights)):
         return None
-    positions, rows = _count(x, mask)
-    kind = costs.PEAKS if pool else costs.CNN
-    if _balance(kind, weights, x, len(weights)).favours_kernels(positions, rows, x.shape[0]):
-        return None
-    return dense.text_cnn(x, None if rows == positions else mask.bool(), convs, pool)
+    return dense.text_cnn(x, valid, convs, pool)
 
 
 def text_encoder(layer: Any, tokens: Any) -> Tensor | None:
@@ -51,56 +46,61 @@ def text_encoder(layer: Any, tokens: Any) -> Tensor | None:
         return None
     (conv, *_), pool, embedding = layer.cnn.convs, layer.pool, layer.embedding.weight
     weight = conv.weight
-    if not (embedding.is_cpu and _fits(embedding, weight, weight.shape[1])):
-        return None
-    positions, rows = _count(tokens, tokens)
-    if _balance(costs.ENCODER, [weight, pool.proj.weight], embedding).favours_kernels(positions, rows, tokens.shape[0]):
+    valid = _if_dense_wins(_balance(costs.ENCODER, [weight, pool.proj.weight], embedding), tokens, tokens)
+    if not (valid and embedding.is_cpu and _fits(embedding, weight, weight.shape[1])):
         return None
     check_range("token ids", tokens, embedding.shape[0])
-    return dense.text_encoder(tokens, None if rows == positions else tokens.bool(), embedding, conv, pool, dropout)
+    return dense.text_encoder(tokens, valid, embedding, conv, pool, dropout)
 
 
 def target_attention(layer: Any, query: Any, keys: Any, mask: Any) -> Tensor | None:
-    found = _dense_scorer(layer, query, keys, mask, 0)
-    return found and dense.target_attention(query, keys, *found, layer.softmax)
+    valid, mlp = _dense_scorer(layer, query, keys, mask, 0)
+    return None if valid is None else dense.target_attention(query, keys, valid, mlp, layer.softmax)
 
 
 def partitioned_attention(layer: Any, query: Any, keys: Any, partition: Any, mask: Any) -> tuple[Tensor, ...] | None:
-    found = _dense_scorer(layer, query, keys, mask, layer.partitions)
-    if found is None or not (isinstance(partition, Tensor) and partition.is_cpu and partition.dtype == torch.int64):
+    valid, mlp = _dense_scorer(layer, query, keys, mask, layer.partitions)
+    if valid is None or not (isinstance(partition, Tensor) and partition.is_cpu and partition.dtype == torch.int64):
         return None
-    (batch, length, _), (mask, mlp) = keys.shape, found
+    batch, length, _ = keys.shape
     if partition.shape not in ((batch, length), (batch, length, 1)):
         return None
     member = partition.reshape(batch, 1, 1, length) == torch.arange(layer.partitions, device="cpu").unsqueeze(1)
-    if mask is not None:
-        member &= mask.view(batch, 1, 1, length)
-    if member.count_nonzero().item() != _count(keys, mask)[1]:
+    if valid.mask is not None:
+        member &= valid.mask.view(batch, 1, 1, length)
+    if int(member.count_nonzero()) != valid.rows:
         return None  # an id is out of range
-    return dense.partitioned_attention(query, keys, member, mask, mlp, layer.softmax)
+    return dense.partitioned_attention(query, keys, member, valid, mlp, layer.softmax)
 
 
-def _dense_scorer(layer: Any, query: Any, keys: Any, mask: Any, partitions: int) -> Any:
-    """The mask as `dense` takes it and the scorer's modules, or None."""
+def _dense_scorer(
+    layer: Any, query: Any, keys: Any, mask: Any, partitions: int
+) -> tuple[dense.Valid | None, list[Any]]:
+    """`_if_dense_wins` for a scoring MLP, and its modules."""
     if not (_is_open(keys, mask) and isinstance(query, Tensor) and query.dim() in (2, 3) and query.numel()):
-        return None
+        return None, []
     mlp, (batch, _, dim) = list(layer.mlp), keys.shape
     if not alternates(mlp):
-        return None
-    weights, (positions, rows) = [linear.weight for linear in mlp[::2]], _count(keys, mask)
-    candidates, statistics = query.numel() // (batch * dim), dense.uses_batch_statistics(mlp)
+        return None, mlp
+    weights, statistics = [linear.weight for linear in mlp[::2]], dense.uses_batch_statistics(mlp)
     balance = _balance(costs.TARGET, weights, keys, costs.scorer_stages(len(weights), statistics), partitions)
-    if balance.favours_kernels(positions * candidates, rows * candidates, batch * candidates):
+    candidates = query.numel() // (batch * dim)
+    valid = _if_dense_wins(balance, keys, mask, candidates)
+    if not (valid and _fits(keys, weights[0], weights[0].shape[1] / 4) and _fits(query, weights[0], dim)):
+        return None, mlp
+    fits = query.is_cpu and query.shape[0] == batch and weights[-1].shape[0] == 1
+    fits = fits and not (statistics and valid.rows * candidates < 2)  # which nn.BatchNorm1d refuses
+    return valid if fits and all(type(module) in _ACTIVATIONS for module in mlp[1::2]) else None, mlp
+
+
+def _if_dense_wins(balance: costs.Balance, x: Tensor, mask: Any, candidates: int = 1) -> dense.Valid | None:
+    """The valid positions, or None if the kernels are faster. Often they are whatever the mask holds."""
+    batch, length = x.shape[:2]
+    sequences, positions = batch * candidates, batch * length * candidates
+    if balance.favours_kernels(positions, positions, sequences):
         return None
-    if not (_fits(keys, weights[0], weights[0].shape[1] / 4) and _fits(query, weights[0], dim)):
-        return None
-    if not (query.is_cpu and query.shape[0] == batch and weights[-1].shape[0] == 1):
-        return None
-    if statistics and rows * candidates < 2:
-        return None  # which nn.BatchNorm1d refuses
-    if not all(type(module) in _ACTIVATIONS for module in mlp[1::2]):
-        return None
-    return None if rows == positions else mask.bool(), mlp
+    valid = dense.find_valid(mask, batch * length)
+    return None if balance.favours_kernels(positions, valid.rows * candidates, sequences) else valid
 
 
 def _is_open(x: Any, mask: Any, axes: int = 3) -> bool:
@@ -117,12 +117,6 @@ def _fits(x: Tensor, weight: Tensor, dim: float) -> bool:
         return x.dtype == weight.dtype and (x.dtype == torch.float32 or costs.is_half(x.dtype))
     mixed = torch.float32, torch.bfloat16
     return costs.is_half(x.dtype) and x.dtype in mixed and weight.dtype in mixed
-
-
-def _count(x: Tensor, mask: Any) -> tuple[int, int]:
-    """The positions of a padded input, and the valid ones."""
-    positions = x.shape[0] * x.shape[1]
-    return positions, positions if mask is None else int(mask.count_nonzero())
 
 
 def _balance(
