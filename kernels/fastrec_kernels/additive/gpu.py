@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fastrec_kernels.gpu import settings
 from fastrec_kernels.gpu.launch import blocks, card, cover, launch, precision
 from fastrec_kernels.gpu.settings import tile
 from fastrec_kernels.gpu.spans import Spans, enter_span, merge, new_pieces
@@ -254,4 +255,14 @@ def additive_pool_backward(
             **shape.options,
         )
     d_bias, d_query = sums.sum(0)
-    return (d_z.T @ (x if packed is None else packed))[:width], d_bias, d_query
+    return _sum_over_rows(d_z, x if packed is None else packed)[:width], d_bias, d_query
+
+
+def _sum_over_rows(d_z: Tensor, x: Tensor) -> Tensor:
+    """d_z.T @ x, whose few output tiles would leave most of the card idle."""
+    parts = settings.PRODUCT_PARTS
+    if parts == 1 or len(x) < 2**16:
+        return d_z.T @ x
+    size = len(x) // parts * parts
+    shares = d_z[:size].unflatten(0, (parts, -1)).mT @ x[:size].unflatten(0, (parts, -1))
+    return shares.sum(0, dtype=torch.float32).add_(d_z[size:].T @ x[size:])

@@ -32,6 +32,8 @@ class Tile(NamedTuple):
         return columns, cover(width % columns or columns)
 
 
+PRODUCT_PARTS = 1
+
 # Columns: 16-bit on Hopper; 16-bit elsewhere; float32. The last two fit 64 KB of shared memory.
 TILES = {
     "additive": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 32, 4, 3), Tile(64, 64, 32, 4, 2)),

@@ -21,6 +21,12 @@ def own_columns(WIDTH: tl.constexpr, COLUMNS: tl.constexpr, SIDE: tl.constexpr) 
 
 
 @triton.jit
+def afresh(indices: tl.tensor, row: tl.tensor) -> tl.tensor:
+    """The same indices, as no row is negative. The compiler cannot tell, so keeps no addresses from turn to turn."""
+    return indices + (row >> 31) * 16
+
+
+@triton.jit
 def places(index_ptr: tl.tensor, rows: tl.tensor, valid: tl.tensor) -> tl.tensor:
     """Where rows lie in their values."""
     if index_ptr is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from fastrec_kernels.gpu.launch import cover, launch, precision
 from fastrec_kernels.gpu.settings import tile
 from fastrec_kernels.gpu.spans import enter_span, piece_end, split
-from fastrec_kernels.gpu.tiles import load_tile, load_vector, places, store_tile
+from fastrec_kernels.gpu.tiles import afresh, load_tile, load_vector, places, store_tile
 from fastrec_kernels.rows import Rows
 from fastrec_kernels.target import gpu_activation
 from fastrec_kernels.target.gpu_activation import activate, activate_backward, load_parameters, new_sums, store_sums
@@ -70,7 +70,7 @@ def _mlp_score(
         activation2 = load_parameters(alpha2_ptr, scale2_ptr, shift2_ptr, SHARED2, units2, H2)
     last, last_bias = load_vector(last_ptr, units2, H2)[:, None], tl.load(last_bias_ptr).to(tl.float32)
     d_activation1, d_activation2, d_last = new_sums(UNITS1), new_sums(UNITS2), tl.zeros([UNITS2], tl.float32)
-    d_middle, d_middle_bias = tl.zeros([UNITS1, UNITS2], tl.float32), tl.zeros([UNITS2], tl.float32)
+    d_middle, d_middle_bias = tl.zeros([UNITS2, UNITS1], tl.float32), tl.zeros([UNITS2], tl.float32)
 
     candidate = tl.program_id(0) % candidates
     start, end, sequence = enter_span(offsets_ptr, batch, tl.program_id(0) // candidates, span)
@@ -78,8 +78,9 @@ def _mlp_score(
         stop = piece_end(offsets_ptr, sequence, end)
         if stop > start:
             query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
-            weight, base = fold_tile(weight_ptr, query, units1, columns, H1, D)
-            weight, base = weight.to(dtype), (base + load_vector(bias_ptr, units1, H1))[:, None]
+            units = units1 if d_z_ptr is None else afresh(units1, start)
+            weight, base = fold_tile(weight_ptr, query, units, columns, H1, D)
+            weight, base = weight.to(dtype), (base + load_vector(bias_ptr, units, H1))[:, None]
             # Addresses that were hoisted out of this loop would take the registers that its tiles need.
             for first in tl.range(start, stop, ROWS, disable_licm=True):
                 rows = first + tl.arange(0, ROWS)
@@ -89,7 +90,6 @@ def _mlp_score(
                     d_scores = tl.load(scores_ptr + pairs, mask=valid, other=0.0)[None, :]
                 z1 = tl.dot(weight, tl.trans(keys), input_precision=PRECISION) + base
                 hidden = activate(z1, activation1, KIND1, H1)
-                kept = z1.to(dtype)  # for the backward pass, in half the registers
                 if middle_ptr is not None:
                     below = hidden.to(dtype)
                     z2 = tl.dot(middle, below, input_precision=PRECISION) + middle_bias
@@ -102,9 +102,8 @@ def _mlp_score(
                     if middle_ptr is not None:
                         d_z2, d_activation2 = activate_backward(z2, d_hidden, activation2, d_activation2, KIND2, H2)
                         d_middle_bias += tl.sum(d_z2, 1)
-                        d_middle = tl.dot(below, tl.trans(d_z2.to(dtype)), d_middle, input_precision=PRECISION)
+                        d_middle = tl.dot(d_z2.to(dtype), tl.trans(below), d_middle, input_precision=PRECISION)
                         d_hidden = tl.dot(tl.trans(middle), d_z2.to(dtype), input_precision=PRECISION)
-                    z1 = kept.to(tl.float32)
                     d_z1, d_activation1 = activate_backward(z1, d_hidden, activation1, d_activation1, KIND1, H1)
                     store_tile(d_z_ptr, pairs, valid, units1, H1, tl.trans(d_z1.to(dtype)))
         start, sequence = stop, sequence + 1
@@ -117,7 +116,7 @@ def _mlp_score(
         tl.store(share_ptr + units2, d_last, mask=units2 < H2)
         tl.store(share_ptr + H2 + units2, d_middle_bias, mask=units2 < H2)
         if middle_ptr is not None:
-            store_tile(share_ptr + 2 * H2, units2, units2 < H2, units1, H1, tl.trans(d_middle))
+            store_tile(share_ptr + 2 * H2, units2, units2 < H2, units1, H1, d_middle)
 
 
 def _share_sizes(first: int, second: int) -> list[int]:
