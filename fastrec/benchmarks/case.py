@@ -1,6 +1,7 @@
 """What a benchmark case is made of."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,9 +27,10 @@ class Setup:
     def storage(self) -> torch.dtype:
         return torch.float32 if self.mixed else self.dtype
 
-    def autocast(self) -> torch.autocast:
+    def autocast(self) -> AbstractContextManager[object]:
+        """A disabled `torch.autocast` would still add microseconds to every timed call."""
         enabled = self.mixed and self.dtype != torch.float32
-        return torch.autocast(self.device.type, self.dtype if enabled else None, enabled=enabled)
+        return torch.autocast(self.device.type, self.dtype) if enabled else nullcontext()
 
     def randn(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=self.storage)
