@@ -37,12 +37,12 @@ class PaddedBuilder(BatchBuilder):
             history = self.history(users, times)
             longest = max(int(history.lengths.max()), 1)
             keys = self.candidates(history.pad(history.item, longest), history.pad(history.category, longest))
-            named = np.where(candidates.category == self.log.unknown_category, -1, candidates.category)
+            wanted = candidates._replace(category=self.matching(candidates.category))
             if feature_rows is None:
                 feature_rows = np.zeros((len(users), len(self.tables.features)), np.int32)
             return PaddedBatch(
                 candidates.item.shape[1],
-                Ids._make(map(torch.from_numpy, candidates._replace(category=named))),  # "unknown" matches nothing
+                Ids._make(map(torch.from_numpy, wanted)),
                 Ids._make(map(torch.from_numpy, keys)),
                 torch.arange(longest) < torch.from_numpy(history.lengths)[:, None],
                 torch.from_numpy(feature_rows),
