@@ -12,6 +12,7 @@ import torch
 
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 TRAINING_PASSES = 3
+THREADED_START = 1.4  # with several threads the work on either route shrinks, and the start does not
 ROW = 15  # on either route, whatever the width
 
 
@@ -34,21 +35,21 @@ class Costs(NamedTuple):
     masking: float  # for each input, where there is padding
     cast: float  # µs to start each product in bfloat16
     partition: float = 0
-    folds: bool = False  # whether the kernels do a quarter of the first layer's work
+    folds: bool = False  # whether the kernels fold the query into the first layer
 
 
 # fmt: off
 #                                                      kernel:       PyTorch:
 #                    start       stage      weight seq product float prod.  half    out   in    mask   cast
-POOLING      = Costs((44,  110), (0,  0),   0.079, 23, 0.012,  0.22, 0.018, 0.0068, 2,    0.44, 0.098, 36)
-CNN          = Costs((23,  60),  (22, 86),  0.02,  46, 0.01,   0.25, 0.031, 0.0063, 0.4,  0.25, 0.26,  5.1)
-PEAKS        = Costs((22,  72),  (19, 150), 0.02,  24, 0.0096, 0.25, 0.016, 0.0065, 1.7,  0.26, 0.26,  5.2)
-ENCODER      = Costs((80,  150), (0,  0),   0.087, 46, 0.0063, 0.24, 0.017, 0.006,  1.3,  0.4,  0.12,  26)
-TARGET       = Costs((120, 370), (32, 110), 0.38,  50, 0.013,  0.45, 0.022, 0.0065, 0.61, 0.51, 0.095, 39, 27, True)
+POOLING      = Costs((37,  110), (0,  0),   0.12,  27, 0.012,  0.22, 0.017, 0.0065, 2,    0.58, 0.083, 36)
+CNN          = Costs((24,  56),  (14, 92),  0.026, 50, 0.015,  0.25, 0.018, 0.006,  0.58, 0.26, 0.31,  5.1)
+PEAKS        = Costs((21,  64),  (10, 150), 0.02,  43, 0.012,  0.25, 0.017, 0.0086, 1.3,  0.25, 0.26,  9.6)
+ENCODER      = Costs((90,  130), (0,  0),   0.1,   50, 0.0076, 0.27, 0.019, 0.0077, 1.8,  0.4,  0.11,  21)
+TARGET       = Costs((82,  260), (26, 150), 0.3,   49, 0.013,  0.33, 0.021, 0.0049, 0.49, 0.62, 0.11,  27, 17, True)
 # Against the code of the libraries that `accelerate` knows:
-HOST_POOLING = Costs((55,  140), (0,  0),   0.12,  53, 0.012,  0.25, 0.02,  0.007,  2.2,  0.4,  0.1,   19)
-HOST_ENCODER = Costs((54,  130), (0,  0),   0.12,  36, 0.007,  0.22, 0.017, 0.006,  6.5,  2.1,  0.1,   19)
-HOST_TARGET  = Costs((71,  390), (23, 86),  0.47,  50, 0.015,  0.5,  0.022, 0.0047, 1.1,  0.65, 0.15,  30, 0, True)
+HOST_POOLING = Costs((52,  280), (0,  0),   0.12,  69, 0.012,  0.25, 0.02,  0.0062, 2.3,  0.4,  0.1,   9.6)
+HOST_ENCODER = Costs((77,  230), (0,  0),   0.12,  50, 0.0057, 0.25, 0.021, 0.007,  4.2,  1.4,  0.1,   20)
+HOST_TARGET  = Costs((74,  340), (25, 120), 0.4,   54, 0.017,  0.32, 0.02,  0.0055, 0.7,  0.93, 0.091, 25, 0, True)
 # fmt: on
 
 
@@ -64,7 +65,8 @@ class Balance(NamedTuple):
     def favours_kernels(self, positions: int, rows: int, sequences: int) -> bool:
         """`rows` of the padded input's `positions` are valid."""
         position = self.position if rows == positions else self.position + self.masking
-        return self.start + sequences * self.sequence + rows * self.row < positions * position
+        start = self.start * THREADED_START if torch.get_num_threads() > 1 else self.start
+        return start + sequences * self.sequence + rows * self.row < positions * position
 
 
 def is_half(dtype: torch.dtype) -> bool:
@@ -80,14 +82,20 @@ def balance(
     """For layers with weights of these shapes [out, ...]."""
     weights, outputs = sum(map(math.prod, shapes)), sum(shape[0] for shape in shapes)
     inputs = sum(math.prod(shape[1:]) for shape in shapes)
-    spared = 0.75 * costs.folds * math.prod(shapes[0][1:])  # of the first layer's inputs
     passes = TRAINING_PASSES if training else 1
     start = (costs.start[training] + stages * costs.stage[training]) / passes - costs.cast * half * len(shapes)
-    row = costs.kernel_product * (weights - spared * shapes[0][0]) + costs.kernel_float * (inputs - spared + outputs)
+    row = costs.kernel_product * weights + costs.kernel_float * (inputs + outputs)
+    # Of a folded layer's four quarters, a row pays for one and a query for two.
+    quarter = costs.folds * math.prod(shapes[0][1:]) / 4 * (costs.kernel_product * shapes[0][0] + costs.kernel_float)
     position = (costs.half_product if half else costs.product) * weights + costs.partition * partitions
     position += costs.output * outputs + costs.input * inputs
-    start = 1000 * start + costs.weight * weights
-    return Balance(start, costs.sequence, ROW + row, ROW + position, costs.masking * inputs)
+    return Balance(
+        start=1000 * start + costs.weight * weights,
+        sequence=costs.sequence + 2 * quarter,
+        row=ROW + row - 3 * quarter,
+        position=ROW + position,
+        masking=costs.masking * inputs,
+    )
 
 
 def scorer_stages(layers: int, statistics: bool) -> int:

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fastrec.nn import costs
 from fastrec.nn.dice import Dice
 
 HARMLESS_NORM = 1e9  # padding below this overflows nowhere, so weights of zero hide it
 NATIVE_FLOATS = 20_480  # up to which PyTorch convolves a single sequence itself
-UNFOLDED_FLOATS = 2**17  # windows that would hold more are left to oneDNN, which is slower to start
+UNFOLDED_FLOATS = 2**16  # windows that would hold more are left to oneDNN, which is slower to start
 
 
 class Valid(NamedTuple):
@@ -54,7 +55,9 @@ def text_cnn(x: Tensor, valid: Valid, convs: Sequence[Any], pool: str | None) ->
         z.detach().mul_(mask)
     elif mask is not None:
         z = torch.where(mask, z, 0.0)
-    return z.max(1).values.relu() if pool else z.relu().contiguous()
+    if pool:  # `amax` is the faster, but would share the gradient among equal peaks
+        return (z.max(1).values if z.requires_grad else z.amax(1)).relu()
+    return z.relu().contiguous()
 
 
 def text_encoder(tokens: Tensor, valid: Valid, embedding: Tensor, conv: Any, pool: Any, dropout: float) -> Tensor:
@@ -123,18 +126,20 @@ def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    window = weight.shape[2]
+    """In the form that is fastest at this size. An even window reaches one position further to the right."""
+    window, half = weight.shape[2], costs.is_half(x.dtype)
+    left, right = (window - 1) // 2, window // 2
     if window == 1 or x.shape[1] == 1:
-        return functional.linear(x, weight.flatten(1) if window == 1 else weight[:, :, (window - 1) // 2], bias)
-    if x.shape[0] == 1 and x.numel() <= NATIVE_FLOATS:
-        out = torch.conv1d(x.mT, weight, bias, padding=window // 2).mT
-    elif x.numel() * window <= UNFOLDED_FLOATS:
-        x = functional.pad(x, (0, 0, (window - 1) // 2, window // 2)).unfold(1, window, 1)
-        return functional.linear(x.flatten(2), weight.flatten(1), bias)
-    else:  # as channels-last images of height 1, which oneDNN reads and writes without transposing them
-        out = torch.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, window // 2))
-        out = out.permute(0, 2, 3, 1).squeeze(1)
-    return out if window % 2 else out[:, 1:]
+        return functional.linear(x, weight.flatten(1) if window == 1 else weight[:, :, left], bias)
+    if x.shape[0] == 1 and x.numel() <= NATIVE_FLOATS and torch.is_grad_enabled() and not half:
+        return torch.conv1d(x.mT if left == right else functional.pad(x.mT, (0, 1)), weight, bias, padding=left).mT
+    if x.numel() * window <= UNFOLDED_FLOATS * (1 + half):
+        windows = functional.pad(x, (0, 0, left, right)).unfold(1, window, 1)
+        return functional.linear(windows.flatten(2), weight.flatten(1), bias)
+    # As channels-last images of height 1, which oneDNN reads and writes without transposing them.
+    out = torch.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, right))
+    out = out.permute(0, 2, 3, 1).squeeze(1)
+    return out if left == right else out[:, 1:]
 
 
 def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]) -> Tensor:

@@ -73,9 +73,7 @@ def partitioned_attention(layer: Any, query: Any, keys: Any, partition: Any, mas
     return dense.partitioned_attention(query, keys, member, valid, mlp, layer.softmax)
 
 
-def _dense_scorer(
-    layer: Any, query: Any, keys: Any, mask: Any, partitions: int
-) -> tuple[dense.Valid | None, list[Any]]:
+def _dense_scorer(layer: Any, query: Any, keys: Any, mask: Any, partitions: int) -> tuple[dense.Valid | None, list]:
     """`_if_dense_wins` for a scoring MLP, and its modules."""
     if not (_is_open(keys, mask) and isinstance(query, Tensor) and query.dim() in (2, 3) and query.numel()):
         return None, []

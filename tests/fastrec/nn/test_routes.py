@@ -118,6 +118,14 @@ def test_the_convolution_of_single_positions_and_of_one_sequence(check, window, 
     check(TextCNN(7, 9, window), **sequences("full", lengths, 7))
 
 
+def test_inference_gives_what_training_does(on_kernels):
+    for layer, arguments in [*calls(), Call(TextCNN(6, 5, 4, "max"), sequences("masked", [5], 6))]:
+        expected = layer(**arguments)
+        with torch.inference_mode():
+            torch.testing.assert_close(layer(**arguments), expected)
+    assert not on_kernels
+
+
 @pytest.mark.parametrize("backend", ["auto", "numba"])
 def test_modules_without_a_bias(backend):
     for layer, arguments in calls()[:2] + calls()[3:]:
@@ -160,7 +168,7 @@ def test_next_to_nothing(lengths):
 def test_large_jobs_in_bfloat16(check, window, pool, monkeypatch):
     monkeypatch.setattr("fastrec.nn.costs.CPU_HAS_BFLOAT16", True)
     check(TextCNN(260, 171, window, pool), torch.bfloat16, **sequences("full", [130, 120], 260))
-    check(AttentionPooling(400, 400), torch.bfloat16, **sequences("full", [130, 120], 400))
+    check(AttentionPooling(900, 900), torch.bfloat16, **sequences("full", [70, 60], 900))
 
 
 def test_autocast_gives_the_dtypes_of_the_kernels(monkeypatch):
