@@ -28,9 +28,9 @@ from fastrec.files import atomic_file, require_writable
 
 Row = dict[str, Any]
 
-ARTICLES, IMPRESSIONS, EVENTS = 160_000, 2_000_000, 10_000_000  # MIND-large's size, and a log as large as MovieLens 10M
+ARTICLES, IMPRESSIONS, EVENTS = 160_000, 2_000_000, 5_000_000  # the first two are MIND-large's
 SMALL = 0.02  # of the large input
-STEPS = {"naml": 60, "dinmp": 200}
+STEPS = {"naml": 40, "dinmp": 100}
 STEP_SHARE = 80  # per cent
 
 
