@@ -99,6 +99,17 @@ class _Entries:
             partial.unlink(missing_ok=True)
 
 
+def _named_tuples(kinds: Any) -> list[object]:
+    """Where their classes live, and their fields. A signature's text has neither, and a release may change both."""
+    found: list[object] = []
+    for kind in kinds:
+        if isinstance(kind, numba.types.BaseNamedTuple):
+            found.append((kind.instance_class.__module__, kind.fields))
+        if isinstance(kind, numba.types.BaseTuple):
+            found += _named_tuples(kind)
+    return found
+
+
 class _DiskCache(caching.FunctionCache):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__(function)
@@ -107,7 +118,7 @@ class _DiskCache(caching.FunctionCache):
         self._cache_file = _Entries(self.cache_path, name, _source_stamp(function.__module__))
 
     def _index_key(self, signature: Any, codegen: Any) -> object:
-        return str(signature), codegen.magic_tuple()
+        return str(signature), _named_tuples(signature), codegen.magic_tuple()
 
     def load_overload(self, signature: Any, context: Any) -> Any:
         build = super().load_overload(signature, context)

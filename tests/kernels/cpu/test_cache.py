@@ -22,6 +22,9 @@ from toy.unrelated import label
 @jit
 def answer(): return twice() + STEP
 
+@jit
+def length(spans): return spans[0].high - spans[0].low
+
 def adder(amount):
     @jit
     def add(x): return x + amount
@@ -92,6 +95,12 @@ def test_closures_have_entries_of_their_own(toy):
     for compiles in True, False:
         adders = [fresh_kernels().adder(amount) for amount in (1, 2)]
         assert [(add(10), bool(add.stats.cache_misses)) for add in adders] == [(11, compiles), (12, compiles)]
+
+
+def test_a_named_tuple_whose_fields_changed_places_compiles_again(toy):
+    for fields in "low high", "high low":
+        (toy / "records.py").write_text(f"from collections import namedtuple\nSpan = namedtuple('Span', '{fields}')")
+        assert fresh_kernels().length((importlib.import_module("toy.records").Span(low=2, high=7),)) == 5
 
 
 def test_another_cpu_has_its_own_entry(toy):
