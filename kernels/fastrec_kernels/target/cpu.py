@@ -36,15 +36,13 @@ class _Chain(NamedTuple):
     tasks: int
 
 
-def _chain(rows: Rows, first: First | None, layers: Sequence[Dense], kept: Tensor | None, backward: bool) -> _Chain:
+def _chain(rows: Rows, first: First | None, layers: Sequence[Dense], kept: Sequence[Tensor], backward: bool) -> _Chain:
     source = rows.values.numpy(), array_or(rows.index, NO_INDEX), rows.offsets.numpy()
     size, candidates, given = rows.size, 1, _NO_FIRST
     if first is not None:
         query = first.query.numpy()
-        candidates, given = (
-            query.shape[1],
-            (query.reshape(-1, query.shape[2]), first.weight.numpy(), first.bias.numpy()),
-        )
+        candidates = query.shape[1]
+        given = query.reshape(-1, query.shape[2]), first.weight.numpy(), first.bias.numpy()
     width, products = len(given[1]), given[1].size // 4
     widths, stages = source[0].shape[1] + width, [_NO_LAYER, _NO_LAYER]
     for level, ((kind, alpha, scale, shift), weight, bias) in enumerate(layers):
@@ -60,7 +58,10 @@ def _chain(rows: Rows, first: First | None, layers: Sequence[Dense], kept: Tenso
     threads = task_count(size * candidates * cycles / CYCLES_PER_NANOSECOND)
     threads = max(1, min(threads, size, size * candidates // MIN_TASK_PAIRS))
     rounds = min(size * candidates // PAIRS_PER_TASK, size // MIN_TASK_ROWS) // threads
-    arguments = source, given, tuple(stages), (len(layers), block, cycles), array_or(kept, _NO_PAIRS)
+    arrays = [_NO_PAIRS, _NO_PAIRS]
+    for level, tensor in enumerate(kept, len(layers) - len(kept)):
+        arrays[level] = tensor.numpy()
+    arguments = source, given, tuple(stages), (len(layers), block, cycles), tuple(arrays)
     return _Chain(arguments, (size, candidates, width), threads * max(1, min(rounds, MAX_TASKS_PER_THREAD)))
 
 
@@ -104,7 +105,8 @@ def _backward(
     d_weight, d_bias = np.empty((tasks, width, 4, dim), np.float32), np.empty((tasks, width), np.float32)
     shapes, d_layers = [stage[4].shape for stage in stages[:depth]], [_NO_PAIRS, _NO_PAIRS]
     for level, (outputs, inputs) in enumerate(shapes):
-        d_layers[level] = floats(tasks, WEIGHT + outputs, padded(max(outputs, inputs))).zero_().numpy()
+        d_layers[level] = floats(tasks, WEIGHT + outputs, padded(max(outputs, inputs))).numpy()
+        d_layers[level].fill(0)
     given, d_first = (d_out.numpy().reshape(shape), drifts), (d_query, d_weight, d_bias)
     parallel(cpu_chain.backward, tasks, *chain.arguments, *given, (*places, adds), d_first, tuple(d_layers))
 
@@ -113,29 +115,30 @@ def _backward(
         parts = gradient[:BIAS, :inputs], gradient[WEIGHT:, :inputs], gradient[BIAS, :outputs]
         found.append(DenseGradient(*map(_tensor, parts)))
     d_query = _join_sequences(d_query.reshape(sequences, shape[1], dim), offsets, tasks if width else 1)
-    return First(
-        *map(torch.from_numpy, (d_query, _sum_tasks(d_weight).reshape(weight.shape), _sum_tasks(d_bias)))
-    ), found
+    d_first = d_query, _sum_tasks(d_weight).reshape(weight.shape), _sum_tasks(d_bias)
+    return First(*map(torch.from_numpy, d_first)), found
 
 
 def _as_rows(z: Tensor) -> Rows:
     return Rows(z, None, torch.from_numpy(np.array([0, z.shape[0]], np.int64)))
 
 
-def mlp_score(rows: Rows, first: First, layers: Sequence[Dense], kept: Tensor | None = None) -> Tensor:
-    """`kept` [rows, C, H] is filled with the last layer's input for the first rows, for the backward pass to read."""
+def mlp_score(rows: Rows, first: First, layers: Sequence[Dense], *kept: Tensor) -> Tensor:
+    """`kept` [rows, C, H] are filled with the last layers' inputs for the first rows, for the backward pass."""
     chain = _chain(rows, first, layers, kept, backward=False)
-    return _forward(chain, False)[0].view(chain.shape[:2])
+    scores = floats(*chain.shape[:2])
+    parallel(cpu_chain.forward, chain.tasks, *chain.arguments, scores.numpy().reshape(chain.shape), _NO_MOMENTS)
+    return scores
 
 
 def mlp_score_backward(
-    rows: Rows, first: First, layers: Sequence[Dense], d_scores: Tensor, d_rows: Rows, kept: Tensor | None = None
+    rows: Rows, first: First, layers: Sequence[Dense], d_scores: Tensor, d_rows: Rows, *kept: Tensor
 ) -> tuple[First, list[DenseGradient]]:
     return _backward(_chain(rows, first, layers, kept, backward=True), d_scores, None, d_rows, adds=True)
 
 
 def folded_linear(rows: Rows, first: First, statistics: bool) -> tuple[Tensor, Statistics]:
-    return _forward(_chain(rows, first, (), None, backward=False), statistics)
+    return _forward(_chain(rows, first, (), (), backward=False), statistics)
 
 
 def folded_linear_backward(
@@ -143,14 +146,14 @@ def folded_linear_backward(
 ) -> First:
     if d_rows is not None and first.query.shape[1] == 0 and not adds:
         d_rows.values.zero_()
-    return _backward(_chain(rows, first, (), None, backward=True), d_z, drift, d_rows, adds)[0]
+    return _backward(_chain(rows, first, (), (), backward=True), d_z, drift, d_rows, adds)[0]
 
 
 def act_linear(z: Tensor, layer: Dense, statistics: bool) -> tuple[Tensor, Statistics]:
-    return _forward(_chain(_as_rows(z), None, [layer], None, backward=False), statistics)
+    return _forward(_chain(_as_rows(z), None, [layer], (), backward=False), statistics)
 
 
 def act_linear_backward(z: Tensor, layer: Dense, d_out: Tensor, drift: Drift | None) -> tuple[Tensor, DenseGradient]:
     rows, d_z = _as_rows(z), floats(*z.shape)
-    chain = _chain(rows, None, [layer], None, backward=True)
+    chain = _chain(rows, None, [layer], (), backward=True)
     return d_z, _backward(chain, d_out, drift, rows._replace(values=d_z), adds=False)[1][0]

@@ -27,6 +27,7 @@ from fastrec_kernels.target.cpu_first_backward import first_layer_backward, new_
 from fastrec_kernels.target.cpu_runs import (
     SOURCE,
     Runs,
+    begins_before,
     ends_by,
     expect_rows,
     plan,
@@ -81,7 +82,7 @@ def forward(
     given: tuple,
     layers: tuple,
     sizes: tuple,
-    kept: np.ndarray,
+    kept: tuple,
     out: np.ndarray,
     moments: np.ndarray,
 ) -> None:
@@ -89,38 +90,38 @@ def forward(
 
     `given` holds the first layer's queries, weight and bias, which are empty if the rows are a stored z.
     `sizes` holds the number of layers, the pairs in a block, and about how many cycles a pair takes.
-    `kept` gets the last layer's input z, for as many of the first rows as it has.
+    `kept` has an array for each layer, which gets its input z for as many of the first rows as it has.
     """
     (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(given[2]) > 0
     runs, spare, high, queries = _start(task, tasks, rows, out.shape, block)
     ahead, lanes, read, in_order = new_list(), buffer(2, LANES), new_block(len(spare), values.shape[1]), index[:0]
-    first = new_first(given, queries, read, np.bool_(False), ahead)
+    first = new_first(given, queries, read, np.bool_(False), np.bool_(True), ahead)
     z = new_block(len(spare), len(given[2])) if has_first else read
     inner = new_stage(layers[0], z, np.bool_(False), np.bool_(True), ahead)
     outer = new_stage(layers[1], inner.out, np.bool_(False), np.bool_(True), ahead)
     result = (z, inner.out, outer.out)[depth]
-    early = depth - (len(kept) > 0)  # the layers whose input is needed only after its activation
-    slopes = (
-        early_slope(inner) if early > 0 and has_first else NOTHING,
-        early_slope(outer) if early > 1 else NOTHING,
-        NOTHING,
-    )
 
     while runs.pairs:
         coming = plan(rows, out.shape[1], runs.after, high, spare)
         ahead[END] = FIRST_LINE
         _expect(values, index, coming, ahead)
-        _expect(kept, in_order, coming, ahead)
-        _expect(out, in_order, coming, ahead)
+        for array in kept[0], kept[1], out:
+            _expect(array, in_order, coming, ahead)
         begin(ahead, runs.pairs * cycles)
 
+        keeps = begins_before(runs, len(kept[0])), begins_before(runs, len(kept[1]))
+        slopes = (  # a product can apply the next activation, unless its input is kept
+            early_slope(inner) if depth > 0 and has_first and not keeps[0] else NOTHING,
+            early_slope(outer) if depth > 1 and not keeps[1] else NOTHING,
+            NOTHING,
+        )
         read_rows(values, index, runs, has_first and is_folded(runs, first.shortest), read)
         if has_first:
             first_layer(first, values, runs, slopes[0], z)
         for level in range(depth):
             stage = outer if level else inner
-            if level == early:
-                write_pairs(stage.z, runs, kept)
+            if keeps[level]:
+                write_pairs(stage.z, runs, kept[level])
             if slopes[level][0] == 0:
                 activate(stage, runs.pairs)
             linear(stage, runs.pairs, slopes[level + 1])
@@ -138,47 +139,48 @@ def backward(
     given: tuple,
     layers: tuple,
     sizes: tuple,
-    kept: np.ndarray,
+    kept: tuple,
     d_out: np.ndarray,
     drift: tuple,
     d_rows: tuple,
     d_first: tuple,
     d_layers: tuple,
 ) -> None:
-    """Compute each block's layers again, then go back through them. The weights' gradients have a part for each task.
+    """Compute again what was not kept of each block's layers, then go back through them.
 
-    d_query has a spare sequence for each task after the first, which gets the gradients of the task's first sequence.
+    The weights' gradients have a part for each task. d_query has a spare sequence for each task after the first, which
+    gets the gradients of the task's first sequence.
     """
     (values, index, _), (depth, block, cycles), has_first = rows, sizes, len(given[2]) > 0
     d_values, d_index, adds = d_rows
     runs, spare, high, queries = _start(task, tasks, rows, d_out.shape, block)
     ahead, read, in_order = new_list(), new_block(len(spare), values.shape[1]), index[:0]
-    first, d_result = new_first(given, queries, read, np.bool_(True), ahead), new_block(len(spare), d_out.shape[2])
+    first = new_first(given, queries, read, np.bool_(True), depth > 0 and len(kept[0]) < high, ahead)
+    d_result = new_block(len(spare), d_out.shape[2])
     z = new_block(len(spare), len(given[2])) if has_first else read
-    inner = new_stage(layers[0], z, np.bool_(True), depth > 1 and len(kept) < high, ahead)
+    inner = new_stage(layers[0], z, np.bool_(True), depth > 1 and len(kept[1]) < high, ahead)
     outer = new_stage(layers[1], inner.out, np.bool_(True), np.bool_(False), ahead)
-    sums, no_drift = new_sums(len(first.queries), first.dim, first.width), (kept, drift[1][:0], drift[2][:0])
+    sums, no_drift = new_sums(len(first.queries), first.dim, first.width), (d_out, drift[1][:0], drift[2][:0])
 
     while runs.pairs:
         coming = plan(rows, d_out.shape[1], runs.after, high, spare)
         ahead[END] = FIRST_LINE
         _expect(values, index, coming, ahead)
-        for array in kept, d_out, drift[0]:
+        for array in kept[0], kept[1], d_out, drift[0]:
             _expect(array, in_order, coming, ahead)
         _expect(d_values, d_index, coming, ahead)
         begin(ahead, runs.pairs * cycles)
 
         read_rows(values, index, runs, np.bool_(False), read)
-        computed = depth - ends_by(runs, len(kept))  # the layers whose input is computed again
-        if has_first and computed > 0:
-            first_layer(first, values, runs, NOTHING, z)
         for level in range(depth):
             stage = outer if level else inner
-            if level == computed:
-                read_pairs(kept, no_drift, runs, stage.z)
+            if ends_by(runs, len(kept[level])):
+                read_pairs(kept[level], no_drift, runs, stage.z)
+            elif level:
+                linear(inner, runs.pairs, NOTHING)
+            elif has_first:
+                first_layer(first, values, runs, NOTHING, z)
             activate(stage, runs.pairs)
-            if level + 1 < computed:
-                linear(stage, runs.pairs, NOTHING)
 
         read_pairs(d_out, drift, runs, d_result)
         d_z = d_result

@@ -56,11 +56,13 @@ def _split_weight(weight: np.ndarray, for_query: np.ndarray, key: np.ndarray, pr
 
 
 @borrowing
-def _find_bases(query: np.ndarray, bias: np.ndarray, first: First) -> None:
+def _read_queries(query: np.ndarray, bias: np.ndarray, with_bases: bool, first: First) -> None:
     queries, bases, count = first.queries, first.bases, len(first.queries)
     for i in range(count):
         for j in range(0, first.dim, LANES):
             store_whole(queries, (i, j), load(query, (first.origin + i, j)))
+    if not with_bases:
+        return
     for j in range(0, first.width, LANES):
         store_whole(bases, (count, j), load(bias, j))
     factors, shape = (by_rows(queries, 0), rows_from(first.transposed.query, 0)), (count, first.dim, first.width)
@@ -68,8 +70,13 @@ def _find_bases(query: np.ndarray, bias: np.ndarray, first: First) -> None:
 
 
 @routine
-def new_first(given: tuple, own: tuple[int, int], keys: np.ndarray, for_backward: bool, ahead: np.ndarray) -> First:
-    """`given` holds the queries [B * C, D], the weight and the bias; `own` the start and stop of the task's queries."""
+def new_first(
+    given: tuple, own: tuple[int, int], keys: np.ndarray, for_backward: bool, multiplies: bool, ahead: np.ndarray
+) -> First:
+    """`given` holds the queries [B * C, D], the weight and the bias; `own` the start and stop of the task's queries.
+
+    `multiplies` says whether the layer's output is needed: a backward pass may have been given it.
+    """
     (query, weight, bias), width, dim = given, len(given[1]), given[1].shape[1] // 4
     count = own[1] - own[0] if width else 0
     shortest = SHORTEST_FOLDED_RUN * (1 + for_backward) * (1 if width * dim <= CACHED_FLOATS else 3)
@@ -77,12 +84,14 @@ def new_first(given: tuple, own: tuple[int, int], keys: np.ndarray, for_backward
     for_query, key, product = new_block(width, dim), new_block(width, dim), new_block(width, dim)
     _split_weight(weight, for_query, key, product)
     plain = Weights(for_query, key, product, new_block(group * width * for_backward, dim))
-    turned = Weights(
-        transposed(for_query, dim), transposed(key, dim), transposed(product, dim), new_block(group * dim, width)
-    )
+    turned = plain
+    if multiplies:
+        turned = Weights(
+            transposed(for_query, dim), transposed(key, dim), transposed(product, dim), new_block(group * dim, width)
+        )
     buffers = new_block(count, dim), new_block(count + 1, width), keys, new_block(len(keys), dim)
     first = First(dim, width, own[0], shortest, group, plain, turned, *buffers, ahead)
-    _find_bases(query, bias, first)
+    _read_queries(query, bias, multiplies, first)
     return first
 
 

@@ -49,6 +49,11 @@ def plan(rows: tuple, candidates: int, after: tuple[int, int, int], high: int, t
 
 
 @helper
+def begins_before(runs: Runs, row: int) -> bool:
+    return runs.table[0, ROW] < row
+
+
+@helper
 def ends_by(runs: Runs, row: int) -> bool:
     """Whether the block has rows, and all of them lie below `row`."""
     return runs.size > 0 and runs.table[runs.size - 1, ROW] + runs.table[runs.size - 1, COUNT] <= row

@@ -59,7 +59,7 @@ def test_more_tasks_than_threads(monkeypatch):
 
 
 @pytest.mark.parametrize("hidden", [(20,), (20, 9)], ids=len)
-@pytest.mark.parametrize("floats", [0, 15_000])
+@pytest.mark.parametrize("floats", [0, 15_000, 40_000])
 def test_a_layer_is_kept_for_some_rows_only(monkeypatch, floats, hidden):
     monkeypatch.setattr("fastrec_kernels.target.op.KEPT_FLOATS", {"numba": floats})
     NUMBA.check(TargetAttention(17, hidden), **history("packed", [300, 7, 900], 17, 2))
