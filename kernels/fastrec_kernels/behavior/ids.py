@@ -30,11 +30,8 @@ def _find_sorted(
                 prefetch(text, offsets[(low[i] + high[i]) >> 1])
             for i in range(count):
                 if low[i] < high[i]:
-                    middle, start, stop = (
-                        (low[i] + high[i]) >> 1,
-                        wanted_offsets[first + i],
-                        wanted_offsets[first + i + 1],
-                    )
+                    middle = (low[i] + high[i]) >> 1
+                    start, stop = wanted_offsets[first + i], wanted_offsets[first + i + 1]
                     sign = _compare(text, offsets[middle], offsets[middle + 1], wanted, start, stop)
                     if sign == 0:
                         positions[first + i] = middle

@@ -166,11 +166,8 @@ def _pool_backward(
                     _weigh(scores, (first, count, c), ids, levels, weights)
                     for i in range(count):
                         n, p, w, dot = first + i, ids[i], weights[i], splat(0.0)
-                        group, row, d_row = (
-                            top + c * partitions + np.intp(p),
-                            source_of(index, n),
-                            source_of(d_index, n),
-                        )
+                        group = top + c * partitions + np.intp(p)
+                        row, d_row = source_of(index, n), source_of(d_index, n)
                         if not (c or axis):
                             fetch_row(values, index, n + AHEAD)
                             fetch_row(d_values, d_index, n + AHEAD)
@@ -190,19 +187,15 @@ def _task_count(scores: np.ndarray, ids: np.ndarray, pooled: np.ndarray) -> int:
 def segment_pool(
     rows: Rows, scores: Tensor, partition: Tensor | None, partitions: int, softmax: bool
 ) -> tuple[Tensor, Tensor]:
-    values, offsets, given, ids = (
-        rows.values.numpy(),
-        rows.offsets.numpy(),
-        scores.numpy(),
-        array_or(partition, _NO_PARTITION),
-    )
+    values, offsets = rows.values.numpy(), rows.offsets.numpy()
+    given, ids = scores.numpy(), array_or(partition, _NO_PARTITION)
     (size, candidates), dim = given.shape, values.shape[1]
     shape = (len(offsets) - 1, candidates, partitions)
     pooled, lse = floats(*shape, dim), floats(*shape)
     outputs = pooled.numpy().reshape(-1, dim), lse.numpy().reshape(-1), _NOT_EXACT
     tasks = _task_count(given, ids, outputs[0])
     limit = MAX_PIECE if tasks == 1 else min(MAX_PIECE, max(size // tasks + 1, BLOCK))
-    cuts = offsets if size <= limit else cut(offsets, limit)
+    cuts = cut(offsets, limit)
     if cuts is not offsets:
         groups = (len(cuts) - 1) * candidates * partitions
         outputs = floats(groups, dim).numpy(), np.empty(groups, np.float32), np.empty(groups)

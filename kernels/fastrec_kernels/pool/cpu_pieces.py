@@ -5,11 +5,20 @@ import numpy as np
 from fastrec_kernels.cpu.jit import jit
 
 
+@jit
+def _longest(offsets: np.ndarray) -> int:
+    longest = 0
+    for b in range(len(offsets) - 1):
+        longest = max(longest, offsets[b + 1] - offsets[b])
+    return longest
+
+
 def cut(offsets: np.ndarray, limit: int) -> np.ndarray:
-    """Offsets with more entries, so that no piece is longer than `limit`."""
-    lengths = np.diff(offsets)
-    cuts = [np.arange(offsets[b] + limit, offsets[b + 1], limit) for b in np.flatnonzero(lengths > limit)]
-    return np.sort(np.concatenate([offsets, *cuts])) if cuts else offsets
+    """Offsets with more entries, so that no piece is longer than `limit`; `offsets` itself if none is."""
+    if offsets[-1] <= limit or _longest(offsets) <= limit:
+        return offsets
+    cuts = [np.arange(offsets[b] + limit, offsets[b + 1], limit) for b in np.flatnonzero(np.diff(offsets) > limit)]
+    return np.sort(np.concatenate([offsets, *cuts]))
 
 
 @jit

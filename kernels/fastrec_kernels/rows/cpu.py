@@ -56,10 +56,15 @@ def _pack(mask: np.ndarray, index: np.ndarray, offsets: np.ndarray) -> None:
     batch, length = mask.shape
     size = offsets[0] = 0
     for b in range(batch):
-        for position in range(length):
-            if size < len(index):  # written whether valid or not, since a branch on the mask would be mispredicted
-                index[size] = b * length + position
-                size += mask[b, position] != 0
+        if len(index) == mask.size:  # a full mask needs no reading
+            for position in range(np.uint64(size), np.uint64(size + length)):
+                index[position] = position
+            size += length
+        else:
+            for position in range(length):
+                if size < len(index):  # written whether valid or not, since a branch on the mask would be mispredicted
+                    index[np.uint64(size)] = b * length + position
+                    size += mask[b, position] != 0
         offsets[b + 1] = size
 
 

@@ -33,6 +33,7 @@ from fastrec_kernels.serving.cpu_layers import (
 from fastrec_kernels.serving.inputs import Context, Ids, Layer
 
 TASK_KEYS = 64  # few, so that a thread that is held up leaves its share to the others
+MARGIN = 32  # unused rows around a task's blocks. Another core that reads weights beside them would prefetch them away
 PAIR_NANOSECONDS = 40  # with the usual sizes
 
 
@@ -119,7 +120,9 @@ def _score(
         table[1, FACTOR] = _factor(parts, SECOND)
     for panel in range(panels):
         left, width = panel_of(columns, panel, panels)
-        blocks = buffer(dim, width), buffer(units, width), buffer(tallest, width), buffer(tallest, width)
+        room = buffer(2 * MARGIN + dim + units + 2 * tallest, width)[MARGIN:]
+        edge = dim + units + tallest
+        blocks = room[:dim], room[dim : dim + units], room[dim + units : edge], room[edge : edge + tallest]
         _score_panel(scored, low, left, ids.category_row, own, zeros, parts, layers, table, blocks)
     for n in range(low, high):
         _add_context(context, ids, scored.order[n], own[n - low, units:], candidates, scored.scores[n])
