@@ -1,7 +1,8 @@
 """Estimates whether the CPU's kernels or plain PyTorch end a job sooner.
 
-The figures are nanoseconds of a forward pass on one core, fitted to the small cases of bench/sweep.py. Only their
-ratios matter, and near a tie either answer will do.
+The figures are nanoseconds of a forward pass on one AMD Zen 5 core, fitted to the small cases of bench/sweep.py. Only
+their ratios matter, and near a tie either answer will do. To check one, time a case of the sweep as it is and under
+FASTREC_BACKEND=numba, which always takes the kernels. If they lose a small job that they were given, raise `start`.
 """
 
 import math
@@ -41,15 +42,15 @@ class Costs(NamedTuple):
 # fmt: off
 #                                                      kernel:       PyTorch:
 #                    start       stage      weight seq product float prod.  half    out   in    mask   cast
-POOLING      = Costs((37,  110), (0,  0),   0.12,  27, 0.012,  0.22, 0.017, 0.0065, 2,    0.58, 0.083, 36)
-CNN          = Costs((24,  56),  (14, 92),  0.026, 50, 0.015,  0.25, 0.018, 0.006,  0.58, 0.26, 0.31,  5.1)
+POOLING      = Costs((39,  260), (0,  0),   0.2,   25, 0.011,  0.24, 0.019, 0.0066, 1.6,  0.61, 0.13,  86)
+CNN          = Costs((17,  60),  (21, 100), 0.02,  50, 0.012,  0.25, 0.02,  0.005,  0.53, 0.25, 0.32,  6.2)
 PEAKS        = Costs((21,  64),  (10, 150), 0.02,  43, 0.012,  0.25, 0.017, 0.0086, 1.3,  0.25, 0.26,  9.6)
 ENCODER      = Costs((90,  130), (0,  0),   0.1,   50, 0.0076, 0.27, 0.019, 0.0077, 1.8,  0.4,  0.11,  21)
 TARGET       = Costs((82,  260), (26, 150), 0.3,   49, 0.013,  0.33, 0.021, 0.0049, 0.49, 0.62, 0.11,  27, 17, True)
 # Against the code of the libraries that `accelerate` knows:
-HOST_POOLING = Costs((52,  280), (0,  0),   0.12,  69, 0.012,  0.25, 0.02,  0.0062, 2.3,  0.4,  0.1,   9.6)
+HOST_POOLING = Costs((51,  300), (0,  0),   0.12,  62, 0.012,  0.24, 0.021, 0.0081, 1.9,  0.37, 0.089, 14)
 HOST_ENCODER = Costs((77,  230), (0,  0),   0.12,  50, 0.0057, 0.25, 0.021, 0.007,  4.2,  1.4,  0.1,   20)
-HOST_TARGET  = Costs((74,  340), (25, 120), 0.4,   54, 0.017,  0.32, 0.02,  0.0055, 0.7,  0.93, 0.091, 25, 0, True)
+HOST_TARGET  = Costs((77,  370), (25, 110), 0.37,  31, 0.013,  0.61, 0.021, 0.0047, 0.8,  0.92, 0.091, 26, 0, True)
 # fmt: on
 
 

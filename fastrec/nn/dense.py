@@ -133,13 +133,12 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         return functional.linear(x, weight.flatten(1) if window == 1 else weight[:, :, left], bias)
     if x.shape[0] == 1 and x.numel() <= NATIVE_FLOATS and torch.is_grad_enabled() and not half:
         return torch.conv1d(x.mT if left == right else functional.pad(x.mT, (0, 1)), weight, bias, padding=left).mT
-    if x.numel() * window <= UNFOLDED_FLOATS * (1 + half):
+    if x.shape[1] <= window or x.numel() * window <= UNFOLDED_FLOATS * (1 + half):
         windows = functional.pad(x, (0, 0, left, right)).unfold(1, window, 1)
         return functional.linear(windows.flatten(2), weight.flatten(1), bias)
     # As channels-last images of height 1, which oneDNN reads and writes without transposing them.
-    out = torch.conv2d(x[:, None].permute(0, 3, 1, 2), weight[:, :, None], bias, padding=(0, right))
-    out = out.permute(0, 2, 3, 1).squeeze(1)
-    return out if left == right else out[:, 1:]
+    images = (x if left == right else functional.pad(x, (0, 0, 0, 1))).unsqueeze(1).permute(0, 3, 1, 2)
+    return torch.conv2d(images, weight.unsqueeze(2), bias, padding=(0, left)).permute(0, 2, 3, 1).squeeze(1)
 
 
 def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]) -> Tensor:
@@ -158,13 +157,13 @@ def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]
 
 
 def uses_batch_statistics(mlp: Sequence[Any]) -> bool:
-    return any(type(module) is Dice and module.norm.training for module in mlp[1::2])
+    return any(isinstance(module, Dice) and module.norm.training for module in mlp[1::2])
 
 
 def _run(mlp: Sequence[Any], z: Tensor) -> Tensor:
     """`forward` is called directly: hooks do not fire with the kernels either."""
     for module in mlp:
-        if type(module) is Dice:
+        if isinstance(module, Dice):
             gate = nn.BatchNorm1d.forward(module.norm, z).sigmoid_()
             z = torch.lerp(z * gate, z, module.alpha.type_as(z))
         else:

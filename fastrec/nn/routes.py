@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fastrec.nn import costs, dense
-from fastrec.nn.dice import Dice
-from fastrec.nn.scorer import alternates
+from fastrec.nn.scorer import alternates, is_activation
 from fastrec_kernels.backends import is_automatic
 from fastrec_kernels.rows.checks import check_range
-
-_ACTIVATIONS = nn.ReLU, nn.PReLU, nn.Sigmoid, nn.SiLU, Dice
 
 
 def attention_pooling(layer: Any, x: Any, mask: Any) -> Tensor | None:
@@ -88,7 +85,7 @@ def _dense_scorer(layer: Any, query: Any, keys: Any, mask: Any, partitions: int)
         return None, mlp
     fits = query.is_cpu and query.shape[0] == batch and weights[-1].shape[0] == 1
     fits = fits and not (statistics and valid.rows * candidates < 2)  # which nn.BatchNorm1d refuses
-    return valid if fits and all(type(module) in _ACTIVATIONS for module in mlp[1::2]) else None, mlp
+    return valid if fits and all(map(is_activation, mlp[1::2])) else None, mlp
 
 
 def _if_dense_wins(balance: costs.Balance, x: Tensor, mask: Any, candidates: int = 1) -> dense.Valid | None:

@@ -15,21 +15,24 @@ ACTIVATIONS: dict[str, Callable[[int], nn.Module]] = {
     "silu": lambda width: nn.SiLU(),
     "dice": Dice,
 }
-_RELU, _SIGMOID, _SILU = Activation("leaky"), Activation("sigmoid"), Activation("gate")
+# By `forward`, since a subclass that has its own is not its parent.
+_DESCRIPTIONS: dict[Any, Callable[[Any], Any]] = {
+    nn.ReLU.forward: lambda module: Activation("leaky"),
+    nn.PReLU.forward: lambda module: Activation("leaky", module.weight),
+    nn.Sigmoid.forward: lambda module: Activation("sigmoid"),
+    nn.SiLU.forward: lambda module: Activation("gate"),
+    Dice.forward: lambda module: module.activation(),
+}
 
 
-def describe_activation(module: Any) -> Any:
-    """One of `ACTIVATIONS`, or None. A subclass with a `forward` of its own is not its parent."""
-    forward = type(module).forward
-    if forward is nn.PReLU.forward:
-        return Activation("leaky", module.weight)
-    if forward is Dice.forward:
-        return module.activation()
-    if forward is nn.ReLU.forward:
-        return _RELU
-    if forward is nn.Sigmoid.forward:
-        return _SIGMOID
-    return _SILU if forward is nn.SiLU.forward else None
+def is_activation(module: nn.Module) -> bool:
+    """Whether it is one of `ACTIVATIONS`."""
+    return type(module).forward in _DESCRIPTIONS
+
+
+def describe_activation(module: nn.Module) -> Any:
+    """None for any other module."""
+    return _DESCRIPTIONS[type(module).forward](module) if is_activation(module) else None
 
 
 def describe(mlp: Iterable[nn.Module]) -> Mlp:

@@ -7,12 +7,6 @@ import torch
 from torch import nn
 
 from fastrec.benchmarks.peers import LIBRARIES, accelerated, is_installed
-from fastrec.benchmarks.peers.news import (  # noqa: F401
-    LegommendersAttention,
-    NewsRecLibAttention,
-    NewsRecLibEncoder,
-    YflylAttention,
-)
 
 
 def peer(library, *values):

@@ -113,8 +113,9 @@ def test_what_lies_under_the_mask_changes_nothing(on_kernels, padding, lengths):
 
 
 @pytest.mark.parametrize("window", [1, 2, 3, 4])
-@pytest.mark.parametrize("lengths", [[1, 1, 1], [9]])
-def test_the_convolution_of_single_positions_and_of_one_sequence(check, window, lengths):
+@pytest.mark.parametrize("lengths", [[1, 1, 1], [2, 2], [9], [9, 9]])
+def test_each_dense_form_of_the_convolution(check, monkeypatch, window, lengths):
+    monkeypatch.setattr("fastrec.nn.dense.UNFOLDED_FLOATS", 0)
     check(TextCNN(7, 9, window), **sequences("full", lengths, 7))
 
 
