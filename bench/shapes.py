@@ -21,6 +21,7 @@ TEMPLATES = {
     "din-adapters": "accelerate-*-train",  # of the libraries that are installed
 }
 MIN_ELEMENTS, MAX_ELEMENTS = 10**5, 10**8
+LIBRARY_HIDDEN = {"deepctr": (64, 16), "fuxictr": (64,), "rechub": (36,), "recbole": (256, 256, 256)}
 PRODUCTS_PER_ELEMENT = 400  # bounds the multiply-adds as well, or one wide convolution would take the whole budget
 
 
@@ -87,7 +88,7 @@ def _sizes(rng: np.random.Generator, template: Case) -> dict[str, Any]:
 def cost(shape: Any) -> tuple[float, float]:
     """The elements of the padded baseline's largest tensor, and its multiply-adds in a forward pass."""
     rows = shape["batch"] * shape["length"] * shape.get("candidates", 1)
-    hidden = shape.get("hidden", (256, 256, 256) if "library" in shape else ())  # the widest of the libraries' own
+    hidden = LIBRARY_HIDDEN[shape["library"]] if "library" in shape else shape.get("hidden", ())
     dim, windows = shape["dim"], shape.get("windows", (shape.get("window", 3),))
     if "filters" in shape:
         widths = [dim * sum(windows), shape["filters"], *([hidden] if hidden else [])]

@@ -3,7 +3,6 @@
 import gc
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cache
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Annotated
@@ -26,21 +25,21 @@ FIRST_LOOK, SECOND_LOOK = {"seconds": 0.1, "rounds": 3}, {"seconds": 0.4, "round
 HEADINGS = ["layer", "cases", "geometric mean", "lowest", "too slow", "failed"]
 
 
-@cache
-def _freeze_heap() -> None:
-    """Each case ends with a garbage collection, which would walk through all of torch."""
-    gc.collect()
-    gc.freeze()
-
-
 @dataclass(frozen=True, eq=False)
 class SweepJob(TimingJob):
     def __call__(self) -> Result:
         result = super().__call__()
-        _freeze_heap()
+        gc.freeze()  # each case ends with a garbage collection, which would walk through all that is imported
         if not result.failure and (result.speedup(STANDARD) or CLOSE) < CLOSE:
             result = run_case(self.case, self.setup, replace(self.effort, **SECOND_LOOK))
-        return replace(result, measurements=[each for each in result.measurements if each.timing or each.error])
+        return without_shared_errors(result)
+
+
+def without_shared_errors(result: Result) -> Result:
+    """Only what ran. Where a host refuses a shape, as batch norm does a single row, its adapter is right to as well."""
+    refusals = {each.error for each in result.measurements if each.role == STANDARD} - {None}
+    ran = [each for each in result.measurements if each.timing or each.error]
+    return replace(result, measurements=[each for each in ran if each.role == STANDARD or each.error not in refusals])
 
 
 def is_too_slow(result: Result) -> bool:

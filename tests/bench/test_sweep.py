@@ -3,6 +3,7 @@ import pytest
 from bench import shapes, sweep_hosts, sweeping
 from fastrec.adapters import naml
 from fastrec.benchmarks.case import Setup
+from fastrec.benchmarks.results import Measurement
 from fastrec.benchmarks.runner import Effort, run_case
 from tests.support.results import measured, result
 
@@ -29,7 +30,7 @@ def test_each_of_namls_adapters_has_a_case():
     assert len(sweep_hosts.cases()) == len(naml.ADAPTERS)
 
 
-@pytest.mark.parametrize("case", sweep_hosts.cases()[3::2], ids=lambda case: case.name)
+@pytest.mark.parametrize("case", sweep_hosts.cases()[3:], ids=lambda case: case.name)
 def test_a_hosts_case_is_compared_and_timed(case):
     small = case.reshaped({"dim": 9, "filters": 8, "hidden": 7, "fill": 0.5})
     found = run_case(small, Setup(), Effort(baselines=["standard"], seconds=0, rounds=1, memory=False))
@@ -55,3 +56,9 @@ def test_the_sweep_lists_the_worst_gaps_first():
         ["cnn", "3", "1.00×", "0.25×", "1", "0"],
         ["pooling", "2", "0.95×", "0.95×", "0", "1"],
     ]
+
+
+@pytest.mark.parametrize(("theirs", "fails"), [("one row", False), ("out of memory", True), (None, True)])
+def test_an_error_is_no_failure_only_if_eager_pytorch_raises_it_too(theirs, fails):
+    both = result(Measurement("fastrec", "fastrec", error="one row"), Measurement("standard", "standard", error=theirs))
+    assert bool(sweeping.without_shared_errors(both).failure) == fails
