@@ -4,7 +4,9 @@ import re
 import shlex
 
 import pytest
+import torch
 
+from fastrec.benchmarks.peers.news import YflylAttention
 from tests.support.cli import fastrec
 from tests.support.processes import ROOT
 
@@ -26,7 +28,10 @@ def blocks(page, language):
 def test_python_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for block in blocks(page, "python"):
-        exec(block, {})
+        names = {"model": torch.nn.Sequential(YflylAttention(8, 4))}  # the reader's own
+        exec(block, names)
+        if "accelerate(model)" in block:
+            assert len(names["report"].swapped) == 1
 
 
 def test_the_readmes_commands(tmp_path, monkeypatch):
