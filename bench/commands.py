@@ -25,6 +25,7 @@ if __name__ == "__main__":
 from bench.probes import LAYERS
 from bench.processes import Finished, run_module
 from fastrec.files import atomic_file, require_writable
+from fastrec.progress import counted
 
 Row = dict[str, Any]
 
@@ -141,7 +142,8 @@ def describe_machine() -> str:
     from fastrec.benchmarks import machine, options  # only now: torch would count towards the commands' memory
 
     facts = machine.describe(options.make_setup("cpu", "fp32"), allocator_tuned=False)
-    return f"{facts['hardware']}, {facts['threads']} threads, torch {facts['versions']['torch']}, {facts['date']}."
+    threads = counted(facts["threads"], "thread")
+    return f"{facts['hardware']}, {threads}, torch {facts['versions']['torch']}, {facts['date']}."
 
 
 if __name__ == "__main__":
