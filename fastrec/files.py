@@ -14,9 +14,16 @@ DRAFT_SUFFIX = ".partial"
 LOCK = ".fastrec-lock"
 
 
+def real_path(path: PathLike) -> Path:
+    """`Path.resolve`, but a loop of links raises an OSError, as any other unusable path does."""
+    with suppress(FileNotFoundError, NotADirectoryError):
+        os.stat(path)
+    return Path(path).resolve()
+
+
 def require_writable(path: PathLike) -> None:
     """Raise unless something can be written at `path`. Call it before work whose result would otherwise be lost."""
-    folder = next((parent for parent in Path(path).resolve().parents if parent.exists()), Path(path))
+    folder = next((parent for parent in real_path(path).parents if parent.exists()), Path(path))
     if not folder.is_dir() or not os.access(folder, os.W_OK):
         raise OSError(f"{path} cannot be written: {folder} is {'read-only' if folder.is_dir() else 'not a folder'}")
 
@@ -51,7 +58,7 @@ def atomic_file(path: PathLike) -> Iterator[Path]:
 
 def remove_abandoned_drafts(path: Path) -> None:
     """Delete what killed processes were writing for `path`, or for anything in it. A live writer's draft stays."""
-    path, ending = path.resolve(), f".????????{DRAFT_SUFFIX}"
+    path, ending = real_path(path), f".????????{DRAFT_SUFFIX}"
     for workplace in (*path.parent.glob(f".{glob.escape(path.name)}{ending}"), *path.glob(f".*{ending}")):
         with _locked(workplace) as abandoned:
             if abandoned:
@@ -60,7 +67,7 @@ def remove_abandoned_drafts(path: Path) -> None:
 
 @contextmanager
 def _draft_of(path: PathLike) -> Iterator[Path]:
-    target = Path(path).resolve()
+    target = real_path(path)
     target.parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned_drafts(target)
     # Beside the target, because a rename is atomic only within one file system. A folder also catches the

@@ -4,7 +4,7 @@ import gzip
 from contextlib import suppress
 from pathlib import Path
 
-from fastrec.files import PathLike, require_writable
+from fastrec.files import PathLike, real_path, require_writable
 
 # What an earlier file of each kind has near its start.
 MARKS = {"html": b'content="fastrec profile"', "json": b'"fastrec_profile"', "trace": b'"schemaVersion"'}
@@ -13,7 +13,7 @@ MARKS = {"html": b'content="fastrec profile"', "json": b'"fastrec_profile"', "tr
 def check_destinations(**paths: PathLike | None) -> None:
     """An earlier page, JSON file or trace may be replaced. Any other file, such as the log, may not."""
     given = {kind: Path(path) for kind, path in paths.items() if path is not None}
-    if len({path.resolve() for path in given.values()}) < len(given):
+    if len({real_path(path) for path in given.values()}) < len(given):
         raise ValueError(f"give different files to {' and '.join(f'--{kind}' for kind in given)}")
     for kind, path in given.items():
         if path.exists() and not path.is_file():

@@ -67,3 +67,10 @@ def test_a_pipe_is_not_replaced(tmp_path):
     with pytest.raises(OSError, match="name of a file"), atomic_file(tmp_path / "pipe"):
         pass
     assert (tmp_path / "pipe").is_fifo()
+
+
+@pytest.mark.parametrize("write", [atomic_file, atomic_folder])
+def test_a_loop_of_links_is_named(tmp_path, write):
+    (tmp_path / "loop").symlink_to("loop")
+    with pytest.raises(OSError, match="symbolic links"), write(tmp_path / "loop"):
+        pass
