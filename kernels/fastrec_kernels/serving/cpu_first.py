@@ -63,10 +63,8 @@ def _pair_up_layers(
 ) -> None:
     """The size of each layer's input is estimated as if its terms were independent."""
     (units, dim), split, zero = for_query.shape, parts.for_item.shape[1], np.intp(0)
-    of_keys, of_queries = (
-        (mean_square(keys, zero, split), mean_square(keys, split, dim)),
-        (mean_square(queries, zero, split), mean_square(queries, split, dim)),
-    )
+    of_keys = mean_square(keys, zero, split), mean_square(keys, split, dim)
+    of_queries = mean_square(queries, zero, split), mean_square(queries, split, dim)
     of_item, of_category = of_keys[0] * of_queries[0], of_keys[1] * of_queries[1]
     z_square = (
         mean_square(bias.reshape(1, units), zero, units)

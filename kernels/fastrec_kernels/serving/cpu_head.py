@@ -117,9 +117,8 @@ def _write_inputs(queries: np.ndarray, column: int, pools: Pools, parts: tuple, 
                 gain = where(total == 0.0, 0.0, exp(load_whole(peaks, (p, j)) - peak) / total)
                 gain = gain if pools.softmax else splat(1.0)
                 for d in range(dim):
-                    store_whole(
-                        x, (top + d, j), load_whole(x, (top + d, j)) + gain * load_whole(sums, (p * dim + d, j))
-                    )
+                    term = gain * load_whole(sums, (p * dim + d, j))
+                    store_whole(x, (top + d, j), load_whole(x, (top + d, j)) + term)
         for d in range(dim):
             store_whole(x, (top + count * dim + d, j), load_whole(x, (top + d, j)) * load_whole(x, (d, j)))
         if pools.mass:  # softplus(peak + log(total)), in a form that cannot overflow
@@ -149,7 +148,7 @@ def _logits(
         _write_inputs(scored.queries, left + j, pools, parts, x, j)
         for i in range(len(features)):
             store_whole(x, (len(x) - len(features) + i, j), features[i])
-    run_layers(layers, table, 0, whole(x), blocks, (address(logits) + 4 * left, 0))
+    run_layers(layers, table, 0, x, blocks, (address(logits) + 4 * left, 0))
 
 
 def find_logits(

@@ -1,5 +1,7 @@
 """Layers on a panel: a block that is a few vectors of candidates wide."""
 
+from typing import Any
+
 import numpy as np
 from numba.extending import register_jitable
 
@@ -20,8 +22,8 @@ WEIGHT, BIAS, SLOPE, FACTOR, UNITS, DEPTH, GATED = range(7)  # the columns of `l
 
 @register_jitable
 def panel_count(columns: int) -> int:
-    """Panels are two vectors wide, so that a scorer's blocks fit in the first-level cache. An odd one joins a panel."""
-    return max(columns // (2 * LANES), 1)
+    """Two vectors of AVX-512 let a scorer's blocks fit in the first-level cache. An odd one joins a panel."""
+    return max(columns // (2 * LANES), 1) if LANES == 16 else (columns + PANEL - 1) // PANEL
 
 
 @helper
@@ -32,7 +34,7 @@ def panel_of(columns: int, panel: int, panels: int) -> tuple[int, int]:
 
 
 @helper
-def address(array: np.ndarray) -> int:
+def address(array: np.ndarray) -> Any:
     return np.intp(array.ctypes.data)
 
 
@@ -99,9 +101,12 @@ def pass_gate(layer: tuple, z: np.ndarray) -> None:
 
 
 @helper
-def run_layers(layers: tuple, table: np.ndarray, first: int, x: tuple, blocks: tuple, result: tuple) -> None:
-    """Take `x` through `layers[first:]`. The last writes to `result`, and the others to the two blocks in turn."""
-    block, other = blocks
+def run_layers(layers: tuple, table: np.ndarray, first: int, inputs: np.ndarray, blocks: tuple, result: tuple) -> None:
+    """Go through `layers[first:]`. The last writes to `result`, and the others to the two blocks in turn.
+
+    `inputs` comes as an array because Numba frees one after its last use by name, whoever holds its address.
+    """
+    (block, other), x = blocks, whole(inputs)
     for level in range(first, len(table)):
         weight, columns = (
             (table[level, WEIGHT], 4 * table[level, DEPTH], 4),

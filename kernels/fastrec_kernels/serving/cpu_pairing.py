@@ -50,14 +50,14 @@ def has_outlier(rows: np.ndarray) -> bool:
 
 
 @borrowing
-def pair_up(weight: np.ndarray, bias: np.ndarray, x_square: float) -> float:
+def pair_up(weight: np.ndarray, bias: np.ndarray, x_square: float) -> np.float32:
     """Prepare a layer in place for inputs of this mean square, and return the factor that undoes its scaling.
 
     Sizes that are extreme, or NaN, leave the layer as it is and return 0.
     """
     w_square = mean_square(weight, np.intp(0), weight.shape[1])
     if not (SMALLEST < x_square < LARGEST and SMALLEST < w_square < LARGEST):
-        return 0.0
+        return np.float32(0)
     scale = np.float32(2.0 ** np.rint(np.log2(x_square / w_square) / 2))  # a power of two rounds nothing
     for unit in range(len(weight)):
         excess = np.float32(0)
@@ -66,4 +66,4 @@ def pair_up(weight: np.ndarray, bias: np.ndarray, x_square: float) -> float:
         bias[unit] -= excess * scale
         for d in range(weight.shape[1]):
             weight[unit, d] *= scale
-    return 1 / scale
+    return np.float32(1) / scale

@@ -45,7 +45,7 @@ class Scored(NamedTuple):
 
 
 @helper
-def _factor(parts: Parts, which: int) -> int:
+def _factor(parts: Parts, which: int) -> np.intp:
     return address(parts.factors) + 4 * which if parts.factors[which] else NONE
 
 
@@ -54,7 +54,7 @@ def _products(queries: np.ndarray, keys: np.ndarray, n: int, low: int, high: int
     """Rows `low:high` of q ⊙ k."""
     for d in range(low, high):
         k = keys[np.uintp(n), np.uintp(d)]
-        for j in range(0, PANEL, LANES):
+        for j in range(0, PANEL, LANES):  # a constant bound, so that it is unrolled
             if j < out.shape[1]:
                 store_whole(out, (d - low, j), load_whole(queries, (d, j)) * k)
 
@@ -89,7 +89,7 @@ def _score_panel(
         multiply(parts.for_item, whole(products), out, whole(shared), columns, width)
         if table[0, GATED]:
             pass_gate(layers[0], z)
-        run_layers(layers, table, 1, out, (products, z), score)
+        run_layers(layers, table, 1, z, (products, z), score)
 
 
 @borrowing
@@ -133,11 +133,9 @@ def find_scores(
 ) -> Scored:
     """`tables` are the embeddings of items and of categories. Rows are not checked."""
     order = ids.category_row.argsort()
-    keys, scores, queries, parts = prepare(
-        tables, ids, order, candidates, *layers[:2], context.weight, cpu_pairing.PAYS
-    )
-    scored = Scored(order, keys, scores, queries)
-    threads = task_count(scores.size * PAIR_NANOSECONDS)
-    tasks = -(-len(keys) // (threads * TASK_KEYS)) * threads
+    *arrays, parts = prepare(tables, ids, order, candidates, *layers[:2], context.weight, cpu_pairing.PAYS)
+    scored = Scored(order, *arrays)
+    threads = task_count(scored.scores.size * PAIR_NANOSECONDS)
+    tasks = -(-len(order) // (threads * TASK_KEYS)) * threads
     parallel(_score, tasks, ids, candidates, layers, context, parts, scored)
     return scored

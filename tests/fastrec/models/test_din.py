@@ -16,6 +16,7 @@ from fastrec.training.din import DinTask
 from fastrec.training.transfer import to_device
 from tests.support import plain_din
 from tests.support.din_logs import SMALL, START, log_of, random_events
+from tests.support.processes import run_python
 
 EVENTS = random_events(70)
 SHOPS = [f"shop{time // DAY % 3}" for _, _, time, _ in EVENTS]
@@ -142,6 +143,16 @@ def test_serving_a_long_history_keeps_the_digits_of_float32(scale, outlier, eith
         served[:-1], exact[:-1], atol=(5e-5 if scale > 1 else 2e-6) * abs(exact[:-1]).max(), rtol=0
     )
     assert np.isnan(served[-1]) == np.isnan(outlier)
+
+
+def test_serving_reads_no_memory_that_it_has_freed():
+    """Its kernels pass addresses, which keep no array alive. With this setting glibc spoils what is freed."""
+    script = """
+from tests.fastrec.models.test_din import build, np, served_and_exact
+model, builder = build("dinmp", {})
+np.testing.assert_allclose(*served_and_exact(model, builder, 0, np.arange(9, dtype=np.int32)), rtol=1e-4, atol=1e-4)
+"""
+    run_python(script, GLIBC_TUNABLES="glibc.malloc.perturb=1:glibc.malloc.tcache_count=0")
 
 
 @pytest.mark.parametrize(
