@@ -103,7 +103,7 @@ def _named_tuples(kinds: Any) -> list[object]:
     """Where their classes live, and their fields. A signature's text has neither, and a release may change both."""
     found: list[object] = []
     for kind in kinds:
-        if isinstance(kind, numba.types.BaseNamedTuple):
+        if isinstance(kind, numba.types.NamedTuple | numba.types.NamedUniTuple):
             found.append((kind.instance_class.__module__, kind.fields))
         if isinstance(kind, numba.types.BaseTuple):
             found += _named_tuples(kind)
