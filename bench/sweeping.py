@@ -21,7 +21,8 @@ from fastrec.cli.bench import Precision
 SLACK, SLACK_SECONDS = 1.1, 50e-6  # a case may be slower than eager PyTorch by either
 MEAN_TARGET = 3  # in fp32
 CLOSE = 1.25  # three rounds cannot judge a case with a lower ratio, so it is timed again and that result stands
-FIRST_LOOK, SECOND_LOOK = {"seconds": 0.1, "rounds": 3}, {"seconds": 0.4, "rounds": 7}
+FIRST_LOOK = Effort(baselines=[STANDARD], seconds=0.1, rounds=3, memory=False)
+SECOND_LOOK = replace(FIRST_LOOK, seconds=0.5, rounds=7)
 HEADINGS = ["layer", "cases", "geometric mean", "lowest", "too slow", "failed"]
 
 
@@ -31,7 +32,7 @@ class SweepJob(TimingJob):
         result = super().__call__()
         gc.freeze()  # each case ends with a garbage collection, which would walk through all that is imported
         if not result.failure and (result.speedup(STANDARD) or CLOSE) < CLOSE:
-            result = run_case(self.case, self.setup, replace(self.effort, **SECOND_LOOK))
+            result = run_case(self.case, self.setup, SECOND_LOOK)
         return without_shared_errors(result)
 
 
@@ -95,7 +96,7 @@ def sweep(
         if not layers or case.name.rpartition("-")[0] in layers:
             # With padding in their batch statistics, the baselines compute something else. The reference does not.
             differs = case.shape.get("activation") == "dice" and case.shape["training"] and case.shape["fill"] < 1
-            effort = Effort(baselines=[STANDARD, *[REFERENCE] * differs], memory=False, **FIRST_LOOK)
+            effort = replace(FIRST_LOOK, baselines=[STANDARD, REFERENCE]) if differs else FIRST_LOOK
             jobs.append(SweepJob(case, setup, threads, effort, None))
 
     flags = f"--seed {seed} --elements {elements:g} --device {device}" + " --autocast" * autocast

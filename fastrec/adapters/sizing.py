@@ -37,9 +37,9 @@ def is_faster_in_host(kind: costs.Costs, sizes: Sizes, training: bool, arguments
     statistics = training and sizes.normalises
     stages = costs.scorer_stages(len(sizes.shapes), statistics) if kind.folds else 0
     balance = costs.balance(kind, sizes.shapes, torch.is_grad_enabled(), costs.is_half(x.dtype), stages)
-    if balance.favours_kernels(positions, positions, x.shape[0]):
-        return False
-    if padding is None or statistics or not balance.favours_kernels(positions, 0, x.shape[0]):
+    if not balance.favours_kernels(positions, positions if padding is None or statistics else 0, x.shape[0]):
         return True
+    if padding is None or balance.favours_kernels(positions, positions, x.shape[0]):
+        return False
     rows = padding.count_nonzero() if padding.shape == x.shape[:2] else padding.sum()  # a mask, or lengths
     return not balance.favours_kernels(positions, int(rows), x.shape[0])

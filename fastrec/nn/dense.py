@@ -49,15 +49,15 @@ def text_cnn(x: Tensor, valid: Valid, convs: Sequence[Any], pool: str | None) ->
     harmless = mask is None or _is_harmless(x)
     if mask is not None:
         x = x * mask if harmless else torch.where(mask, x, 0.0)
-    parts = [_convolve(x, conv.weight, conv.bias) for conv in convs]
-    z = parts[0] if len(parts) == 1 else torch.cat(parts, 2)
-    if mask is not None and harmless:  # unseen by autograd: the ReLU of a zero passes no gradient
-        z.detach().mul_(mask)
-    elif mask is not None:
-        z = torch.where(mask, z, 0.0)
-    if pool:  # `amax` is the faster, but would share the gradient among equal peaks
-        return (z.max(1).values if z.requires_grad else z.amax(1)).relu()
-    return z.relu().contiguous()
+    parts = []
+    for conv in convs:
+        z = _convolve(x, conv.weight, conv.bias)
+        if mask is not None and harmless:  # unseen by autograd: the ReLU of a zero passes no gradient
+            z.detach().mul_(mask)
+        elif mask is not None:
+            z = torch.where(mask, z, 0.0)
+        parts.append(_peaks(z) if pool else z)
+    return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).relu().contiguous()
 
 
 def text_encoder(tokens: Tensor, valid: Valid, embedding: Tensor, conv: Any, pool: Any, dropout: float) -> Tensor:
@@ -141,6 +141,12 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     return torch.conv2d(images, weight.unsqueeze(2), bias, padding=(0, left)).permute(0, 2, 3, 1).squeeze(1)
 
 
+def _peaks(z: Tensor) -> Tensor:
+    if not z.requires_grad:  # `amax` is the faster, but would share the gradient among equal peaks
+        return z.amax(1)
+    return (z.max(1) if z.is_contiguous() else z.mT.max(2)).values  # the gradient is then laid out like z
+
+
 def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]) -> Tensor:
     """[B, C, L]"""
     batch, length, dim = keys.shape
@@ -152,7 +158,7 @@ def _scores(query: Tensor, keys: Tensor, mask: Tensor | None, mlp: Sequence[Any]
     if mask is None or not uses_batch_statistics(mlp):
         return _run(mlp, z).view(batch, -1, length)
     valid = (mask if q.dim() == 3 else mask.repeat(1, q.shape[1])).flatten().nonzero().view(-1)
-    found = _run(mlp, z.index_select(0, valid))  # batch statistics cover these alone
+    found = _run(mlp[1:], _run(mlp[:1], z).index_select(0, valid))  # batch statistics cover these alone
     return found.new_zeros(len(z), 1).index_add_(0, valid, found).view(batch, -1, length)
 
 
