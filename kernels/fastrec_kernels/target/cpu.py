@@ -59,7 +59,7 @@ def _chain(rows: Rows, first: First | None, layers: Sequence[Dense], kept: Seque
     threads = max(1, min(threads, size, size * candidates // MIN_TASK_PAIRS))
     rounds = min(size * candidates // PAIRS_PER_TASK, size // MIN_TASK_ROWS) // threads
     arrays = [_NO_PAIRS, _NO_PAIRS]
-    for level, tensor in enumerate(kept, len(layers) - len(kept)):
+    for level, tensor in enumerate(kept):
         arrays[level] = tensor.numpy()
     arguments = source, given, tuple(stages), (len(layers), block, cycles), tuple(arrays)
     return _Chain(arguments, (size, candidates, width), threads * max(1, min(rounds, MAX_TASKS_PER_THREAD)))
@@ -124,7 +124,7 @@ def _as_rows(z: Tensor) -> Rows:
 
 
 def mlp_score(rows: Rows, first: First, layers: Sequence[Dense], *kept: Tensor) -> Tensor:
-    """`kept` [rows, C, H] are filled with the last layers' inputs for the first rows, for the backward pass."""
+    """`kept` [rows, C, H] are filled with each layer's input for the first rows, for the backward pass."""
     chain = _chain(rows, first, layers, kept, backward=False)
     scores = floats(*chain.shape[:2])
     parallel(cpu_chain.forward, chain.tasks, *chain.arguments, scores.numpy().reshape(chain.shape), _NO_MOMENTS)

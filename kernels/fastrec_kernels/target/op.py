@@ -57,12 +57,17 @@ class Inputs(NamedTuple):
 
 
 def _room_to_keep(x: Inputs) -> tuple[Tensor, ...]:
-    """For the last hidden layer of the first rows, which the backward pass then need not compute again."""
-    if not KEPT_FLOATS[x.backend]:
-        return ()
-    candidates, width = x.query.shape[1], (x.weight1 if x.weight2 is None else x.weight2).shape[1]
-    size = min(rows_of(x).size, KEPT_FLOATS[x.backend] // max(candidates * width, 1))
-    return (x.values.new_empty(size, candidates, width),)
+    """For the hidden layers of the first rows, which the backward pass then need not compute again.
+
+    The last layer is served first, since it saves the most work for its size.
+    """
+    room, size, candidates = KEPT_FLOATS[x.backend], rows_of(x).size, x.query.shape[1]
+    kept: list[Tensor] = []
+    for layer in reversed(x.layers if room else []):
+        width = layer.weight.shape[1]
+        kept.insert(0, x.values.new_empty(min(size, room // max(candidates * width, 1)), candidates, width))
+        room -= kept[0].numel()
+    return tuple(kept)
 
 
 def _forward(x: Inputs, *kept: Tensor) -> tuple[Tensor, ...]:
