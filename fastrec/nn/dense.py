@@ -53,7 +53,7 @@ def text_cnn(x: Tensor, valid: Valid, convs: Sequence[Any], pool: str | None) ->
     for conv in convs:
         z = _convolve(x, conv.weight, conv.bias)
         if mask is not None and harmless:  # unseen by autograd: the ReLU of a zero passes no gradient
-            z.detach().mul_(mask)
+            z.data.mul_(mask)
         elif mask is not None:
             z = torch.where(mask, z, 0.0)
         parts.append(_peaks(z) if pool else z)
@@ -119,9 +119,12 @@ def _safe_to_pool(x: Tensor, valid: Valid) -> Tensor:
 
 
 def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
-    """Of scores [B, C, L], which are overwritten unseen by autograd: a weight of zero passes no gradient."""
+    """Of scores [B, C, L], which are overwritten unseen by autograd: a weight of zero passes no gradient.
+
+    A write through `detach()` would be seen, and give the view that they are a slower backward pass.
+    """
     if mask is not None:
-        scores.detach().masked_fill_(~mask.unsqueeze(1), torch.finfo(scores.dtype).min)
+        scores.data.masked_fill_(~mask.unsqueeze(1), torch.finfo(scores.dtype).min)
     return scores.softmax(2)
 
 
