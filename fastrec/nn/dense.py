@@ -49,15 +49,12 @@ def text_cnn(x: Tensor, valid: Valid, convs: Sequence[Any], pool: str | None) ->
     harmless = mask is None or _is_harmless(x)
     if mask is not None:
         x = x * mask if harmless else torch.where(mask, x, 0.0)
-    parts = []
-    for conv in convs:
-        z = _convolve(x, conv.weight, conv.bias)
-        if mask is not None and harmless:  # unseen by autograd: the ReLU of a zero passes no gradient
-            z.data.mul_(mask)
-        elif mask is not None:
-            z = torch.where(mask, z, 0.0)
-        parts.append(_peaks(z) if pool else z)
-    return (parts[0] if len(parts) == 1 else torch.cat(parts, -1)).relu().contiguous()
+    z = _convolve(x, convs)
+    if mask is not None and harmless:  # unseen by autograd: the ReLU of a zero passes no gradient
+        z.data.mul_(mask)
+    elif mask is not None:
+        z = torch.where(mask, z, 0.0)
+    return _peaks(z).relu() if pool else z.relu().contiguous()
 
 
 def text_encoder(tokens: Tensor, valid: Valid, embedding: Tensor, conv: Any, pool: Any, dropout: float) -> Tensor:
@@ -65,7 +62,7 @@ def text_encoder(tokens: Tensor, valid: Valid, embedding: Tensor, conv: Any, poo
     words = torch.embedding(embedding, tokens, padding_idx=0)
     if valid.mask is not None and embedding.detach()[0].any():
         words = torch.where(valid.mask.unsqueeze(2), words, 0.0)
-    features = _convolve(torch.dropout(words, dropout, True), conv.weight, conv.bias).relu()
+    features = _convolve(torch.dropout(words, dropout, True), [conv]).relu()
     proj = pool.proj
     return attention_pooling(torch.dropout(features, dropout, True), valid, proj.weight, proj.bias, pool.query)
 
@@ -128,14 +125,29 @@ def _softmax(scores: Tensor, mask: Tensor | None) -> Tensor:
     return scores.softmax(2)
 
 
-def _convolve(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """In the form that is fastest at this size. An even window reaches one position further to the right."""
-    window, half = weight.shape[2], costs.is_half(x.dtype)
+def _convolve(x: Tensor, convs: Sequence[Any]) -> Tensor:
+    """Side by side, in the form that is fastest at this size. An even window reaches further to the right."""
+    filters, half = [(conv.weight, conv.bias) for conv in convs], costs.is_half(x.dtype)
+    native = x.shape[0] == 1 and x.shape[1] > 1 and x.numel() <= NATIVE_FLOATS and filters[-1][0].shape[2] > 1
+    if not (native and torch.is_grad_enabled() and not half):
+        return _joined([_convolve_rows(x, weight, bias, half) for weight, bias in filters], 2)
+    channels, parts = x.mT, []
+    for weight, bias in filters:
+        window = weight.shape[2]
+        padded = channels if window % 2 else functional.pad(channels, (0, 1))
+        parts.append(torch.conv1d(padded, weight, bias, padding=(window - 1) // 2))
+    return _joined(parts, 1).mT
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _convolve_rows(x: Tensor, weight: Tensor, bias: Tensor, half: bool) -> Tensor:
+    window = weight.shape[2]
     left, right = (window - 1) // 2, window // 2
     if window == 1 or x.shape[1] == 1:
         return functional.linear(x, weight.flatten(1) if window == 1 else weight[:, :, left], bias)
-    if x.shape[0] == 1 and x.numel() <= NATIVE_FLOATS and torch.is_grad_enabled() and not half:
-        return torch.conv1d(x.mT if left == right else functional.pad(x.mT, (0, 1)), weight, bias, padding=left).mT
     if x.shape[1] <= window or x.numel() * window <= UNFOLDED_FLOATS * (1 + half):
         windows = functional.pad(x, (0, 0, left, right)).unfold(1, window, 1)
         return functional.linear(windows.flatten(2), weight.flatten(1), bias)

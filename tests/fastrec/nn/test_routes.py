@@ -112,7 +112,7 @@ def test_what_lies_under_the_mask_changes_nothing(on_kernels, padding, lengths):
     assert not on_kernels
 
 
-@pytest.mark.parametrize("window", [1, 2, 3, 4])
+@pytest.mark.parametrize("window", [1, 2, 3, (1, 4, 5)], ids=str)
 @pytest.mark.parametrize("lengths", [[1, 1, 1], [2, 2], [9], [9, 9]])
 def test_each_dense_form_of_the_convolution(check, monkeypatch, window, lengths):
     monkeypatch.setattr("fastrec.nn.dense.UNFOLDED_FLOATS", 0)
