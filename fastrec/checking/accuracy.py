@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from copy import deepcopy
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,8 @@ from fastrec_kernels.rows import Rows
 
 # Allowed beyond twice plain PyTorch's own error. The 16-bit ones are one rounding step.
 FLOORS = {torch.float32: 1e-5, torch.float16: 2**-10, torch.bfloat16: 2**-7}
+# About how far rounding moves a sum of order 1, such as a ReLU's input.
+ROUNDING = {torch.float32: 2**-21, torch.float16: 2**-12, torch.bfloat16: 2**-9}
 
 
 class Call(NamedTuple):
@@ -81,6 +84,7 @@ def errors(
     with backend(name):
         found = results(call.to(device, dtype))
     largest = max(float(tensor.double().norm()) for tensor in exact.values())
+    moved = cache(lambda sign: _with_biases_moved(call.to(device, torch.float64), sign * ROUNDING[dtype], oracle))
     judged = {}
     for key, truth in exact.items():
         if found[key].shape != truth.shape:
@@ -90,4 +94,17 @@ def errors(
         size = size if size > 1e-9 * largest else largest or 1.0
         ours, theirs = (float((each[key].double() - truth).norm()) / size for each in (found, plain))
         judged[key] = Error(ours, 2 * theirs + FLOORS[dtype])
+        if not judged[key].passes:
+            # A ReLU's input within rounding of 0 may fall on either side, and a whole term of the gradients with it,
+            # where plain PyTorch was lucky. Such terms are all that moving the biases both ways does not cancel.
+            undecided = float((moved(1)[key] + moved(-1)[key] - 2 * truth).double().norm()) / size
+            judged[key] = Error(ours, max(2 * theirs, undecided) + FLOORS[dtype])
     return judged
+
+
+def _with_biases_moved(call: Call, step: float, oracle: Forward) -> dict[str, Tensor]:
+    for name, parameter in call.layer.named_parameters():
+        if name.endswith("bias"):
+            parameter.detach().add_(step)
+    with backend("reference"):
+        return results(call, oracle)

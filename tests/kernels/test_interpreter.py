@@ -40,6 +40,13 @@ class TestTheInterpreter:
         assert_valid("offsets", torch.tensor([0, 2, 2, 5]), 5, True)
         assert launched >= all_kernels()
 
+    def test_the_check_passes_where_rounding_crosses_a_kink(self, where):
+        from fastrec.checking.accuracy import errors
+        from fastrec.checking.examples import DEFAULT, examples
+
+        judged = errors(examples(DEFAULT)["TargetAttention, fused"], "triton", "cpu", torch.float16)
+        assert all(error.passes for error in judged.values())
+
     def test_guards_notice_a_store_out_of_bounds(self, where):
         from fastrec_kernels.conv.gpu_sequences import _neighbours
 

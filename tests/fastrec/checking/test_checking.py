@@ -1,5 +1,8 @@
 import pytest
+import torch
 
+from fastrec.checking.accuracy import Call, errors
+from fastrec.nn import TextCNN
 from fastrec_kernels.operation import kernels
 from tests.support.cli import fastrec
 
@@ -22,6 +25,23 @@ def test_check_fails_on_a_slightly_wrong_gradient(monkeypatch):
     result = fastrec("check", "--device", "cpu")
     assert result.code == 1
     assert "MISMATCH in gradient of query" in result.out
+
+
+@pytest.mark.parametrize(("distance", "passes"), [(1e-7, True), (1e-5, False)])
+def test_only_rounding_may_move_an_input_across_a_kink(monkeypatch, distance, passes):
+    layer, x = TextCNN(1, 1, 1), torch.tensor([[[0.25], [1.0], [2.0]]])
+    layer.convs[0].weight.data.fill_(1)
+    layer.convs[0].bias.data.fill_(distance - 0.25)
+    module = kernels("conv", "numba")
+    right = module.conv
+
+    def flipping(*args):
+        right(*args)
+        args[-1].values[0] = 0
+
+    monkeypatch.setattr(module, "conv", flipping)
+    error = errors(Call(layer, {"x": x}), "numba", "cpu", torch.float32)["gradient of x"]
+    assert error.found > 0.1 and error.passes == passes
 
 
 FINE = {"arch": "sm_89", "sizes": "default", "dtype": "bfloat16", "kernel": "k", "file": "k.cubin"}
