@@ -13,6 +13,7 @@ import fastrec
 from fastrec.checking.accuracy import errors, results
 from fastrec.checking.examples import DEFAULT, SMALL, examples
 from fastrec.nn import AttentionPooling, PartitionedAttention, Rows, TargetAttention, TextCNN, TextEncoder
+from tests.support.processes import run_python
 from tests.support.sites import INTERPRETED
 
 pytest.importorskip("triton")
@@ -44,6 +45,23 @@ def test_batch_size_and_length_compile_no_new_variant():
         for shape in [(5, 9), (16, 64), (17, 33), (64, 301)]
     )
     assert all(other == first for other in others)
+
+
+def test_a_kernels_cache_key_does_not_depend_on_what_ran_before():
+    script = """
+        import os
+        from fastrec_kernels.conv import gpu_taps
+        from fastrec_kernels.target import gpu_folded, gpu_fused, gpu_layers
+
+        kernels = [gpu_taps.gather_taps, gpu_taps.tap_matmul, gpu_fused._mlp_score, gpu_layers._activate]
+        kernels.append(gpu_folded._folded_linear)
+        if os.fork():
+            os.wait()
+            kernels.reverse()
+        print(sorted(kernel.cache_key for kernel in kernels), flush=True)
+    """
+    forwards, backwards = run_python(script).stdout.splitlines()
+    assert forwards == backwards
 
 
 def test_no_row_is_multiplied_by_a_width_in_32_bits():

@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrec_kernels.gpu import settings
 from fastrec_kernels.gpu.launch import blocks, card, cover, launch, precision
 from fastrec_kernels.gpu.settings import tile
 from fastrec_kernels.gpu.spans import Spans, enter_span, merge, new_pieces
@@ -121,7 +120,7 @@ def additive_pool(
         (spans.programs,),
         *(*rows[:3], weight.to(rows.values.dtype), bias, query, keep, hidden, scores, pieces, lse, rows.batch),
         *(rows.dim, width, width if hidden is None else hidden.shape[1]),
-        *(shape.rows, cover(width, shape.columns), cover(rows.dim, shape.depth), cover(rows.dim, shape.waves or 64)),
+        *(shape.rows, cover(width, shape.columns), cover(rows.dim, shape.depth), cover(rows.dim, 64)),
         *(precision(rows.values), card(scores.device).is_nvidia),
         **shape.options,
     )
@@ -255,14 +254,4 @@ def additive_pool_backward(
             **shape.options,
         )
     d_bias, d_query = sums.sum(0)
-    return _sum_over_rows(d_z, x if packed is None else packed)[:width], d_bias, d_query
-
-
-def _sum_over_rows(d_z: Tensor, x: Tensor) -> Tensor:
-    """d_z.T @ x, whose few output tiles would leave most of the card idle."""
-    parts = settings.PRODUCT_PARTS
-    if parts == 1 or len(x) < 2**16:
-        return d_z.T @ x
-    size = len(x) // parts * parts
-    shares = d_z[:size].unflatten(0, (parts, -1)).mT @ x[:size].unflatten(0, (parts, -1))
-    return shares.sum(0, dtype=torch.float32).add_(d_z[size:].T @ x[size:])
+    return (d_z.T @ (x if packed is None else packed))[:width], d_bias, d_query

@@ -16,6 +16,7 @@ from fastrec_kernels.rows.op import collect_gradient, new_gradient
 __all__ = ["conv", "conv_backward", "max_over_time", "neighbours"]
 
 ROWS_PER_WORD = 3  # from here on the word table is used; an estimate, not timed
+MOST_HELD_TAPS = 5  # whose neighbours stay in registers through a product
 
 
 def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: Dropout, out: Rows) -> None:
@@ -106,13 +107,15 @@ def _tap_matmul(
     dropout: tuple,
 ) -> None:
     shape, (window, width, depth) = tile("tap_matmul", x), taps.shape
+    held = window <= MOST_HELD_TAPS
     launch(
         gpu_taps.tap_matmul,
         shape.over(x.shape[0], width)[0],
         *(x, neighbours, taps, bias, *out[:2], x.shape[0], *dropout),
         *(depth, width, window, 1 if neighbours is None else neighbours.shape[1], first, step),
-        *(shape.rows, *shape.sides(width), cover(depth, shape.depth), precision(x), shape.waves > 0 and window <= 4),
-        **shape.options,
+        *(shape.rows, *shape.sides(width), cover(depth, shape.depth), precision(x), held),
+        # Looking a neighbour up is a step of the pipeline too.
+        **(shape if held else shape._replace(stages=2 * shape.stages - 1)).options,
     )
 
 

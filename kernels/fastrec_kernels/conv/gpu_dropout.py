@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from fastrec_kernels.conv import dropout
+from fastrec_kernels.gpu.launch import settle_keys
 
 ROW_STEP, COLUMN_STEP = tl.constexpr(dropout.ROW_STEP), tl.constexpr(dropout.COLUMN_STEP)
 MIX_FIRST, MIX_SECOND = tl.constexpr(dropout.MIX_FIRST), tl.constexpr(dropout.MIX_SECOND)
@@ -25,6 +26,9 @@ def drop(
         draw = _mix(row[:, None] + columns.to(tl.uint32)[None, :] * COLUMN_STEP) >> 8
         tile = tl.where(draw.to(tl.int32) >= threshold, tile * scale, 0.0)
     return tile
+
+
+settle_keys(_mix, drop)
 
 
 def arguments(rates: dropout.Dropout, after: bool) -> tuple:

@@ -77,7 +77,7 @@ def tap_matmul(
     LAST: tl.constexpr,
     DEPTH: tl.constexpr,
     PRECISION: tl.constexpr,
-    HOIST: tl.constexpr,
+    HELD: tl.constexpr,
 ) -> None:
     """out[n] = dropout(the sum over t of weight[t] @ x[tap t of n]); with a bias, also bias and ReLU before that."""
     rows, _ = own_tile(F, ROWS, COLUMNS)
@@ -87,13 +87,13 @@ def tap_matmul(
         mine, columns = own_columns(F, COLUMNS, LAST if narrow else COLUMNS)
         if mine:
             sources = ()
-            if HOIST:
+            if HELD:
                 for each in tl.static_range(TAPS):
                     sources += (_neighbour(table_ptr, rows, valid, FIRST + each * STEP, SPAN),)
             z = tl.zeros([ROWS, columns.shape[0]], tl.float32)
             for step in range(TAPS * steps):  # one loop, so that the pipeline does not drain between taps
                 tap, depth = step // steps, step % steps * DEPTH + tl.arange(0, DEPTH)
-                if HOIST:
+                if HELD:
                     source = sources[0]
                     for each in tl.static_range(1, TAPS):
                         source = tl.where(tap == each, sources[each], source)

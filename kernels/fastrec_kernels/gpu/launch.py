@@ -68,6 +68,15 @@ def launch(kernel: Any, grid: tuple[int, ...], *args: Any, **constants: Any) -> 
         kernel[grid](*args, **constants)
 
 
+def settle_keys(*functions: Any) -> None:
+    """Call this on the helpers that read a global constant, innermost first.
+
+    Triton's cache key for a kernel depends on whether those were hashed before it, so on what else has run.
+    """
+    for function in functions:
+        getattr(function, "cache_key", None)
+
+
 def blocks(size: int, block: int) -> int:
     return -(-size // block)
 

@@ -1,4 +1,4 @@
-"""Tile sizes, warps and pipeline stages for each kernel. Nothing is tuned at run time."""
+"""Tile sizes, warps and pipeline stages for each kernel. Nothing is tuned at run time; bench/tune.py times others."""
 
 from typing import NamedTuple
 
@@ -14,12 +14,10 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     waves: int = 0  # programs for each processor, where a program takes a span of many tiles
-    registers: int = 0  # the most for each thread, where a cap lets one more program onto a processor
 
     @property
     def options(self) -> dict[str, int]:
-        cap = {"maxnreg": self.registers} if self.registers else {}
-        return {"num_warps": self.warps, "num_stages": self.stages, **cap}
+        return {"num_warps": self.warps, "num_stages": self.stages}
 
     def over(self, size: int, width: int) -> tuple[tuple[int], tuple[int, int]]:
         """The grid, and the rows and columns of a tile, by which `tiles.own_tile` covers [size, width]."""
@@ -32,17 +30,14 @@ class Tile(NamedTuple):
         return columns, cover(width % columns or columns)
 
 
-PRODUCT_PARTS = 1
-
 # Columns: 16-bit on Hopper; 16-bit elsewhere; float32. The last two fit 64 KB of shared memory.
 TILES = {
-    "additive": (Tile(64, 128, 64, 4, 3), Tile(64, 128, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
-    "additive_scores": (Tile(32, 64, 128, 4, 1), Tile(32, 64, 64, 4, 1), Tile(32, 64, 64, 4, 1)),
+    "additive": (Tile(64, 128, 32, 4, 4), Tile(64, 128, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
+    "additive_scores": (Tile(64, 64, 64, 4, 1), Tile(32, 64, 64, 4, 1), Tile(32, 64, 64, 4, 1)),
     "additive_rows": (Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
-    "tap_matmul": (Tile(128, 128, 64, 8, 5), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
+    "tap_matmul": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
     "tap_sum": (Tile(16, 128, 0, 4, 1),) * 3,
-    "copy": (Tile(32, 128, 0, 4, 1), Tile(32, 64, 0, 4, 1), Tile(32, 64, 0, 4, 1)),
-    "zero": (Tile(128, 128, 0, 4, 1),) * 3,
+    "copy": (Tile(64, 64, 0, 4, 1), Tile(32, 64, 0, 4, 1), Tile(32, 64, 0, 4, 1)),
     "scatter": (Tile(64, 128, 0, 4, 1), Tile(64, 64, 0, 4, 1), Tile(32, 64, 0, 4, 1)),
     "pool": (Tile(64, 64, 0, 4, 2, 16), Tile(64, 64, 0, 4, 2, 16), Tile(32, 64, 0, 4, 1, 16)),
     "pool_backward": (Tile(64, 64, 0, 4, 1, 32), Tile(32, 64, 0, 4, 1, 32), Tile(32, 64, 0, 4, 1, 32)),

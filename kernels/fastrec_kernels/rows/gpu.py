@@ -51,9 +51,9 @@ def _zero_under_mask(
 
 
 def zero_under_mask(rows: Rows) -> None:
-    shape, count = tile("zero", rows.values), rows.values.shape[0]
-    arguments = *rows[:2], rows.size, count, rows.dim, shape.rows, cover(rows.dim, shape.columns)
-    launch(_zero_under_mask, (blocks(count, shape.rows),), *arguments, **shape.options)
+    count, columns = rows.values.shape[0], cover(rows.dim, 512)  # whole rows are written fastest
+    height = min(2**14 // columns, 128)
+    launch(_zero_under_mask, (blocks(count, height),), *rows[:2], rows.size, count, rows.dim, height, columns)
 
 
 @triton.jit

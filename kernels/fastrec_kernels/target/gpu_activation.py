@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from fastrec_kernels.gpu.launch import settle_keys
 from fastrec_kernels.gpu.tiles import load_vector
 from fastrec_kernels.target import mlp
 
@@ -103,3 +104,6 @@ def new_sums(UNITS: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 def store_sums(ptr: tl.tensor, sums: tl.tuple, units: tl.tensor, H: tl.constexpr) -> None:
     for row in tl.static_range(3):
         tl.store(ptr + row * H + units, sums[row], mask=units < H)
+
+
+settle_keys(_standardise, activate, activate_backward)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastrec_kernels.gpu.launch import blocks, cover, launch, precision
+from fastrec_kernels.gpu.launch import blocks, cover, launch, precision, settle_keys
 from fastrec_kernels.gpu.settings import Tile, tile
 from fastrec_kernels.gpu.spans import enter_span, merge, new_pieces, piece_end, split
 from fastrec_kernels.gpu.tiles import load_tile, load_vector, places, store_tile
@@ -35,6 +35,9 @@ def fold_tile(
     base = tl.sum((_quarter(weight_ptr, W_Q, units, columns, H, D) + w_d) * query[None, :], 1)
     weight = _quarter(weight_ptr, W_K, units, columns, H, D) - w_d
     return weight + _quarter(weight_ptr, W_M, units, columns, H, D) * query[None, :], base
+
+
+settle_keys(fold_tile)
 
 
 @triton.jit(do_not_specialize=["batch", "span"])
@@ -180,7 +183,8 @@ def folded_linear_backward(
         d_x = d_x.float()
     if d_x is not None and candidates == 0 and not adds:
         d_x.zero_()
-    pieces, found = new_pieces(rows, spans, candidates, rows.dim), []
+    pieces = new_pieces(rows, spans, candidates, rows.dim)
+    found: list[First] = []
     for lowest in range(0, width, units):
         weight = first.weight[lowest : lowest + units]
         shares = pieces.new_empty(spans.programs, weight.numel() + len(weight))
@@ -193,7 +197,7 @@ def folded_linear_backward(
             **shape.options,
         )
         d_query = merge(rows, spans, pieces)[0]
-        d_weight, d_bias = shares.sum(0).split([weight.numel(), len(weight)])
+        d_weight, d_bias = shares.sum(0).to(weight.dtype).split([weight.numel(), len(weight)])
         found.append(First(found[0].query.add_(d_query) if found else d_query, d_weight.view(weight.shape), d_bias))
     if d_rows is not None and d_x is not None and d_x is not d_rows.values:
         d_rows.values.copy_(d_x)
