@@ -1,4 +1,4 @@
-"""Finds the jobs on the CPU that a host's own code ends sooner than the kernels would."""
+"""Finds the jobs that a host's own code ends sooner than the kernels would."""
 
 from typing import Any, NamedTuple
 
@@ -32,8 +32,10 @@ def is_faster_in_host(kind: costs.Costs, sizes: Sizes, training: bool, arguments
                 x, positions = each, each.shape[0] * each.shape[1]
         elif x is not None and (each.shape == x.shape[:2] or not each.is_floating_point()):
             padding = each
-    if x is None or not x.is_cpu:
+    if x is None:
         return False
+    if not x.is_cpu:
+        return not costs.fills_a_gpu(sizes.shapes, positions)
     statistics = training and sizes.normalises
     stages = costs.scorer_stages(len(sizes.shapes), statistics) if kind.folds else 0
     balance = costs.balance(kind, sizes.shapes, torch.is_grad_enabled(), costs.is_half(x.dtype), stages)

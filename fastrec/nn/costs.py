@@ -1,8 +1,8 @@
-"""Estimates whether the CPU's kernels or plain PyTorch end a job sooner.
+"""Estimates whether the kernels or plain PyTorch end a job sooner.
 
-The figures are nanoseconds of a forward pass on one AMD Zen 5 core, fitted to the small cases of bench/sweep.py. Only
-their ratios matter, and near a tie either answer will do. To check one, time a case of the sweep as it is and under
-FASTREC_BACKEND=numba, which always takes the kernels. If they lose a small job that they were given, raise `start`.
+The CPU's figures are nanoseconds of a forward pass on one AMD Zen 5 core, fitted to bench/sweep.py's small cases.
+Only their ratios matter, and near a tie either answer will do. To check one, time a case of the sweep as it is and
+under FASTREC_BACKEND=numba, which always takes the kernels. If they lose a small job that they got, raise `start`.
 """
 
 import math
@@ -15,6 +15,9 @@ CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 TRAINING_PASSES = 3
 THREADED_START = 1.4  # with several threads the work on either route shrinks, and the start does not
 ROW = 15  # on either route, whatever the width
+# Padded PyTorch trains through so many of its layers' inputs and outputs in about a millisecond, on an H200 in
+# bfloat16. Launching the kernels takes at least that long.
+GPU_FLOATS = 10**8
 
 
 class Costs(NamedTuple):
@@ -97,6 +100,11 @@ def balance(
         position=ROW + position,
         masking=costs.masking * inputs,
     )
+
+
+def fills_a_gpu(shapes: tuple[torch.Size, ...], positions: int) -> bool:
+    """Whether a job's time on a GPU is its work, which the kernels cut, and not its launches, which they do not."""
+    return positions * sum(shape[0] + math.prod(shape[1:]) for shape in shapes) >= GPU_FLOATS
 
 
 def scorer_stages(layers: int, statistics: bool) -> int:

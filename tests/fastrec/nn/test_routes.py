@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fastrec
+from fastrec.adapters.sizing import is_faster_in_host, sizes_of
 from fastrec.benchmarks.peers.naml import TextEncoder as HostEncoder
 from fastrec.benchmarks.peers.news import YflylAttention
 from fastrec.checking.accuracy import Call, results
@@ -222,6 +223,15 @@ def test_an_accelerated_layer_leaves_small_jobs_to_its_own_code(on_kernels, name
     with fastrec.backend(name):
         torch.testing.assert_close(layer(x), expected)
     assert bool(on_kernels) == fused
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "own"), [("auto", 1760, True), ("triton", 1760, False), ("auto", 28_000, False)]
+)
+def test_on_a_gpu_too_a_small_job_is_left_to_the_host(name, batch, own):
+    x = torch.empty(batch, 50, 400, device="meta")
+    with fastrec.backend(name):
+        assert is_faster_in_host(costs.HOST_POOLING, sizes_of(YflylAttention(400, 200)), True, [x]) == own
 
 
 @pytest.mark.parametrize(("valid", "fused"), [(200, False), (10, True)])
