@@ -4,6 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from time import monotonic
@@ -22,6 +23,10 @@ from fastrec.benchmarks.runner import Effort, release
 from fastrec.cli.bench import Baselines, Cases, Precision, Profile, Rounds, Seconds, Shape, Tiny
 
 STAGES = ("check", "tests", "warm", "compile", "time")
+CHECKS = {
+    "check": ["-m", "fastrec", "check"],
+    "tests": ["-m", "pytest", "-m", "gpu", "-n", str(min(os.cpu_count() or 1, 10)), "-q", "--tb=short"],
+}
 RECORDED = ("targets", "naml-per-position")
 
 
@@ -50,8 +55,6 @@ def main(name: str) -> None:
         out: Annotated[Path | None, Option(help=f"The default is bench/results/{name}.json, for a whole run.")] = None,
         update: Annotated[bool, Option("--update", help="Keep the other cases that the results file holds.")] = False,
         limit: Annotated[float, Option(min=0, help="Seconds for the whole run.")] = suite.limit,
-        test_seconds: Annotated[float, Option(min=0, help="The most that the check and the tests may take.")] = 210,
-        warm_seconds: Annotated[float, Option(min=0, help="The most that warm and compile may take.")] = 3600,
         jobs: Annotated[int, Option(min=1, help="Processes that compile at once.")] = min(os.cpu_count() or 1, 16),
         device: Annotated[str, Option(help="cpu, with --tiny, rehearses a GPU's run.")] = suite.device,
         dtype: Precision = suite.dtype,
@@ -64,8 +67,8 @@ def main(name: str) -> None:
         profile: Profile = False,
         tiny: Tiny = False,
     ) -> None:
-        """Run the stages in order: `fastrec check`; the GPU tests; warm (fastrec's kernels) and compile (the baselines
-        under torch.compile), both in parallel processes; and the timing, one case at a time with nothing else running.
+        """Run `fastrec check`, the GPU tests, warm (fastrec's kernels) and compile (the baselines under torch.compile)
+        side by side, since all four mostly compile. Then time one case at a time, with nothing else running.
         """
         deadline, wanted = monotonic() + limit, {stage.strip() for stage in chosen.lower().split(",")}
         if not wanted <= set(STAGES):
@@ -84,13 +87,15 @@ def main(name: str) -> None:
         if update and out:
             _carry_over(Report.read(out), report)
 
-        def left(most: float) -> float:
-            return min(most, deadline - monotonic() - suite.case_seconds * len(selected) * ("time" in wanted))
+        def left() -> float:
+            return deadline - monotonic() - suite.case_seconds * len(selected) * ("time" in wanted)
 
-        report.environment["checks"] = checks = _run_checks(wanted, left(test_seconds))
-        warmed = {}
-        if wanted & {"warm", "compile"}:
-            warmed = stages.warm(selected, setup, effort, "warm" in wanted, jobs, left(warm_seconds))
+        with ExitStack() as stack:
+            started = {s: stack.enter_context(stages.running_python(CHECKS[s])) for s in CHECKS if s in wanted}
+            warmed = {}
+            if wanted & {"warm", "compile"}:
+                warmed = stages.warm(selected, setup, effort, "warm" in wanted, jobs, left())
+            report.environment["checks"] = checks = {stage: finish(left()) for stage, finish in started.items()}
         if "time" in wanted:
             report.limits = None if tiny else machine.measure_limits(setup)
             release(setup.device)
@@ -117,17 +122,6 @@ def run_command(command: Callable[..., None]) -> None:
         app()
     except (ValueError, OSError) as error:
         raise SystemExit(f"Error: {error}") from None
-
-
-def _run_checks(wanted: set[str], seconds: float) -> dict[str, str]:
-    processes = str(min(os.cpu_count() or 1, 12))
-    commands = {"check": ["fastrec", "check"], "tests": ["pytest", "-m", "gpu", "-n", processes, "-q", "--tb=short"]}
-    deadline = monotonic() + seconds
-    return {
-        stage: stages.run_python(["-m", *command], deadline - monotonic())
-        for stage, command in commands.items()
-        if stage in wanted
-    }
 
 
 def _carry_over(earlier: Report, report: Report) -> None:

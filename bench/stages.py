@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -25,20 +25,26 @@ CASE_SECONDS = 150  # a case that takes longer is taken to hang
 say = partial(print, flush=True)
 
 
-def run_python(arguments: Sequence[str], seconds: float) -> str:
-    """Run Python in the checkout, and say how it went."""
+@contextmanager
+def running_python(arguments: Sequence[str]) -> Iterator[Callable[[float], str]]:
+    """Start Python in the checkout. Yields a function that waits at most so many seconds, and says how it went."""
     paths = [str(ROOT), str(ROOT / "kernels"), *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "OMP_NUM_THREADS": "1"}
     process = subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=environment, process_group=0)
+
+    def finish(seconds: float) -> str:
+        try:
+            code = process.wait(max(seconds, 0))
+        except subprocess.TimeoutExpired:
+            return "out of time"
+        return f"failed with status {code}" if code else "passed"
+
     try:
-        code = process.wait(max(seconds, 0))
-    except subprocess.TimeoutExpired:
-        return "out of time"
+        yield finish
     finally:
         if process.returncode is None:
             kill_group(process.pid)
             process.wait()
-    return f"failed with status {code}" if code else "passed"
 
 
 @contextmanager

@@ -59,7 +59,14 @@ def test_a_graph_is_compiled_once_and_a_failure_leaves_out_only_that_baseline(mo
     assert [each.measurements[1].error for each in found] == ["while compiling: out of time"] * 2
 
 
-def test_a_stages_command_reports_how_it_ended():
-    assert stages.run_python(["-c", "pass"], 600) == "passed"
-    assert stages.run_python(["-c", "raise SystemExit(5)"], 600) == "failed with status 5"
-    assert stages.run_python(["-c", "import signal; signal.pause()"], 0.1) == "out of time"
+@pytest.mark.parametrize(
+    ("code", "seconds", "ending"),
+    [
+        ("pass", 600, "passed"),
+        ("raise SystemExit(5)", 600, "failed with status 5"),
+        ("import signal; signal.pause()", 0.1, "out of time"),
+    ],
+)
+def test_a_stages_command_reports_how_it_ended(code, seconds, ending):
+    with stages.running_python(["-c", code]) as finish:
+        assert finish(seconds) == ending
