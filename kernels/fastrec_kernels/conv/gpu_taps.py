@@ -86,7 +86,7 @@ def tap_matmul(
     for narrow in tl.static_range(1 + (LAST < COLUMNS)):
         mine, columns = own_columns(F, COLUMNS, LAST if narrow else COLUMNS)
         if mine:
-            sources = ()
+            sources = ()  # type: tuple
             if HELD:
                 for each in tl.static_range(TAPS):
                     sources += (_neighbour(table_ptr, rows, valid, FIRST + each * STEP, SPAN),)
