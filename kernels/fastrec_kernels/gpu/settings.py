@@ -32,7 +32,7 @@ class Tile(NamedTuple):
 
 # Columns: 16-bit on Hopper; 16-bit elsewhere; float32. The last two fit 64 KB of shared memory.
 TILES = {
-    "additive": (Tile(64, 128, 32, 4, 4), Tile(64, 128, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
+    "additive": (Tile(64, 128, 32, 4, 4), Tile(64, 128, 32, 8, 3), Tile(64, 64, 32, 4, 2)),
     "additive_scores": (Tile(64, 64, 64, 4, 1), Tile(32, 64, 64, 4, 1), Tile(32, 64, 64, 4, 1)),
     "additive_rows": (Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
     "tap_matmul": (Tile(128, 128, 64, 8, 3), Tile(128, 64, 32, 4, 3), Tile(64, 64, 32, 4, 2)),
@@ -44,7 +44,7 @@ TILES = {
     "mlp": (Tile(64, 0, 0, 4, 2, 12), Tile(32, 0, 0, 4, 1, 12), Tile(16, 0, 0, 8, 1, 12)),
     "mlp_backward": (Tile(16, 0, 0, 4, 3, 6), Tile(16, 0, 0, 8, 1, 4), Tile(16, 0, 0, 8, 1, 4)),
     "folded": (Tile(64, 128, 64, 4, 2, 16), Tile(64, 64, 64, 4, 1, 16), Tile(32, 32, 32, 4, 1, 16)),
-    "folded_backward": (Tile(64, 128, 64, 8, 3, 2), Tile(32, 128, 32, 8, 2, 4), Tile(32, 64, 32, 8, 1, 4)),
+    "folded_backward": (Tile(64, 128, 64, 8, 3, 2), Tile(32, 64, 32, 8, 1, 4), Tile(32, 64, 32, 8, 1, 4)),
 }
 
 

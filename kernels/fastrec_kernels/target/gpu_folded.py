@@ -84,7 +84,7 @@ def _folded_linear(
         start, sequence = stop, sequence + 1
 
 
-@triton.jit(do_not_specialize=["batch", "span", "adds"])
+@triton.jit(do_not_specialize=["batch", "span"])
 def _folded_backward(
     x_ptr: tl.tensor,
     index_ptr: tl.tensor,
@@ -99,7 +99,7 @@ def _folded_backward(
     batch: tl.tensor,
     span: tl.tensor,
     candidates: tl.tensor,
-    adds: tl.tensor,
+    ADDS: tl.constexpr,
     D: tl.constexpr,
     H: tl.constexpr,
     Z_WIDTH: tl.constexpr,
@@ -131,9 +131,13 @@ def _folded_backward(
                 d_bases = tl.dot(tl.trans(d_z), ones, d_bases, input_precision=PRECISION)
                 if d_x_ptr is not None:
                     at = places(d_index_ptr, rows, valid)
-                    so_far = load_tile(d_x_ptr, at, valid & (adds + candidate > 0), columns, D).to(tl.float32)
+                    so_far = load_tile(d_x_ptr, at, valid if ADDS else valid & (candidate > 0), columns, D).to(
+                        tl.float32
+                    )
                     store_tile(d_x_ptr, at, valid, columns, D, so_far + tl.dot(d_z, weight, input_precision=PRECISION))
             tl.debug_barrier()  # the next candidate reads what this one wrote
+            # Read again, since keeping it through the loop would spill.
+            query = load_vector(query_ptr + (sequence.to(tl.int64) * candidates + candidate) * D, columns, D)
             d_base = tl.sum(d_bases, 1)[:, None] / 16
             d_w_q, d_w_k, d_w_m = d_w_q + d_base * query[None, :], d_w_k + d_weight, d_w_m + d_weight * query[None, :]
             d_bias += tl.sum(d_base, 1)
@@ -192,7 +196,7 @@ def folded_linear_backward(
             _folded_backward,
             (spans.programs, parts),
             *(*rows[:3], first.query, weight, d_z.view(-1)[lowest:], d_x, d_index, pieces, shares),
-            *(rows.batch, spans.rows, candidates, int(adds or lowest > 0), rows.dim, len(weight), width),
+            *(rows.batch, spans.rows, candidates, adds or lowest > 0, rows.dim, len(weight), width),
             *(shape.stages, shape.rows, units, columns, precision(d_z)),
             **shape.options,
         )
