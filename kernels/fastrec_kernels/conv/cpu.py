@@ -6,21 +6,35 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastrec_kernels.conv import cpu_backward, cpu_few_rows, cpu_forward
+from fastrec_kernels.conv import cpu_backward, cpu_few_rows, cpu_forward, cpu_pairs
 from fastrec_kernels.conv.cpu_peaks import peaks_backward as peaks_backward
+from fastrec_kernels.conv.dropout import Dropout
 from fastrec_kernels.cpu.jit import jit, parallel, share_segments, task_count
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_INDEX, NO_MASK, array_or, source_of
+from fastrec_kernels.rows.cpu import NO_INDEX, NO_MASK, Groups, array_or, source_of
 
 
-def conv(rows: Rows, neighbours: Tensor, weight: Tensor, *rest: Any) -> None:
-    form = cpu_few_rows if cpu_few_rows.suits(rows, weight) else cpu_forward
-    form.conv(rows, neighbours, weight, *rest)
+def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: Dropout, out: Rows) -> None:
+    given = rows, neighbours, weight, bias, dropout, out
+    if cpu_few_rows.suits(rows, weight):
+        return cpu_few_rows.conv(*given)
+    words, pairs = _shortcut(rows, neighbours, weight, dropout)
+    return cpu_forward.conv(words, *given) if pairs is None else cpu_pairs.conv(pairs, *given)
 
 
-def conv_backward(rows: Rows, neighbours: Tensor, weight: Tensor, *rest: Any) -> tuple[Tensor | None, ...]:
-    form = cpu_few_rows if cpu_few_rows.suits(rows, weight) else cpu_backward
-    return form.conv_backward(rows, neighbours, weight, *rest)
+def conv_backward(rows: Rows, neighbours: Tensor, weight: Tensor, dropout: Dropout, *rest: Any) -> tuple[Any, ...]:
+    given = rows, neighbours, weight, dropout, *rest
+    if cpu_few_rows.suits(rows, weight):
+        return cpu_few_rows.conv_backward(*given)
+    words, pairs = _shortcut(rows, neighbours, weight, dropout)
+    return cpu_backward.conv_backward(words, *given) if pairs is None else cpu_pairs.conv_backward(pairs, *given)
+
+
+def _shortcut(rows: Rows, neighbours: Tensor, weight: Tensor, dropout: Dropout) -> tuple[Groups | None, Any]:
+    """The rows grouped by word, or else cut into pairs: whichever leaves fewer products, if either pays."""
+    words = cpu_forward.repeated_words(rows, weight, dropout)
+    pairs = cpu_pairs.find_pairs(neighbours, weight, rows.size if words is None else len(words.sources))
+    return (words, None) if pairs is None else (None, pairs)
 
 
 @jit

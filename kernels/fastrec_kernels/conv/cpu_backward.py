@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastrec_kernels.conv.cpu_dropout import Draw, draws, drop
-from fastrec_kernels.conv.cpu_forward import first_column, repeated_words
+from fastrec_kernels.conv.cpu_forward import first_column
 from fastrec_kernels.conv.dropout import Dropout, scale
 from fastrec_kernels.cpu.host import LANES
 from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
@@ -19,7 +19,7 @@ from fastrec_kernels.cpu.panels import pack, sum_transposed
 from fastrec_kernels.cpu.tile import BLOCK
 from fastrec_kernels.cpu.vector import Vector, buffer, load, load_whole, prefetch, splat, store, store_whole, where
 from fastrec_kernels.rows import Rows
-from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, array_or, floats, source_of
+from fastrec_kernels.rows.cpu import NO_FLOATS, NO_INDEX, NO_ROWS, Groups, array_or, floats, source_of
 from fastrec_kernels.rows.op import collect_gradient, new_gradient
 
 
@@ -108,6 +108,7 @@ def _pack_for_values(weight: Tensor) -> np.ndarray:
 
 
 def conv_backward(
+    groups: Groups | None,
     rows: Rows,
     neighbours: Tensor,
     weight: Tensor,
@@ -119,7 +120,7 @@ def conv_backward(
 ) -> tuple[Tensor | None, Tensor | None, Tensor]:
     filters, dim, window = weight.shape
     index, d_rows = array_or(rows.index, NO_INDEX), None
-    if groups := repeated_words(rows, weight, dropout):
+    if groups:
         words, offsets, members, _ = groups
         # In units of one row's gather, which is bound by memory.
         costs = offsets + np.arange(len(offsets)) * (dim // 24)

@@ -147,12 +147,13 @@ def _convolve_words(
         start = stop
 
 
-def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: Dropout, out: Rows) -> None:
+def conv(
+    groups: Groups | None, rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: Dropout, out: Rows
+) -> None:
     size, (filters, dim, window) = rows.size, weight.shape
     tasks = task_count(product_nanoseconds(size, window * dim, filters))
     values, index, (before, after) = rows.values.numpy(), array_or(rows.index, NO_INDEX), draws(dropout)
     source = values, index, neighbours.numpy()
-    groups = repeated_words(rows, weight, dropout)
     packed = pack_taps(weight.numpy(), stacked=groups is None)
     if groups is None:
         target = out.values.numpy(), array_or(out.index, NO_INDEX)
