@@ -68,7 +68,7 @@ def parse(recipe: str) -> tuple[DinOptions, Settings]:
 def run_job(job: Job) -> dict[str, Any]:
     torch.set_num_threads(job.threads)
     started, runtime, log = time.monotonic(), Runtime.start(job.device, job.dtype), EventLog.open(job.store)
-    task = DinTask(log, job.options)
+    task = DinTask(log, job.options, runtime=runtime)
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         run = train(task, Path(folder) / "run", job.settings, runtime)
         rows = task.periods.rows(log, job.period)

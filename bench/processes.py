@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import NamedTuple
 
-ROOT = Path(__file__).resolve().parents[1]  # as in stages.py, which imports torch
+ROOT = Path(__file__).resolve().parents[1]
 
 
 class Finished(NamedTuple):

@@ -15,7 +15,8 @@ import typer
 from typer import Option
 
 from bench import stages
-from bench.stages import ROOT, say
+from bench.processes import ROOT
+from bench.stages import say
 from fastrec.benchmarks import machine, options, terminal, wording
 from fastrec.benchmarks.cases import select
 from fastrec.benchmarks.results import Report
@@ -53,7 +54,9 @@ def main(name: str) -> None:
         cases: Cases = None,
         chosen: Annotated[str, Option("--stages", help=f"Some of {','.join(STAGES)}.")] = suite.stages,
         out: Annotated[Path | None, Option(help=f"The default is bench/results/{name}.json, for a whole run.")] = None,
-        update: Annotated[bool, Option("--update", help="Keep the other cases that the results file holds.")] = False,
+        update: Annotated[
+            bool, Option("--update", help="Keep the other cases and checks that the results file holds.")
+        ] = False,
         limit: Annotated[float, Option(min=0, help="Seconds for the whole run.")] = suite.limit,
         jobs: Annotated[int, Option(min=1, help="Processes that compile at once.")] = min(os.cpu_count() or 1, 16),
         device: Annotated[str, Option(help="cpu, with --tiny, rehearses a GPU's run.")] = suite.device,
@@ -95,7 +98,10 @@ def main(name: str) -> None:
             warmed = {}
             if wanted & {"warm", "compile"}:
                 warmed = stages.warm(selected, setup, effort, "warm" in wanted, jobs, left())
-            report.environment["checks"] = checks = {stage: finish(left()) for stage, finish in started.items()}
+            checks = {stage: finish(left()) for stage, finish in started.items()}
+        report.environment["checks"] = report.environment.get("checks", {}) | checks
+        if update and out:
+            report.write(out)
         if "time" in wanted:
             report.limits = None if tiny else machine.measure_limits(setup)
             release(setup.device)
@@ -128,4 +134,5 @@ def _carry_over(earlier: Report, report: Report) -> None:
     before, now = wording.hardware(earlier), wording.hardware(report)
     if before != now:
         raise ValueError(f"--update cannot mix results from {before} with ones from {now}")
-    report.results = earlier.results
+    report.results, report.limits = earlier.results, earlier.limits
+    report.environment["checks"] = earlier.environment.get("checks", {})

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from threading import Event
 
 import torch
 
+from bench.processes import ROOT
 from bench.workers import kill_group, run_jobs
 from fastrec.benchmarks.case import Case, Setup
 from fastrec.benchmarks.machine import prepare_process
@@ -20,7 +20,6 @@ from fastrec.benchmarks.results import COMPILED, FASTREC, Limits, Result
 from fastrec.benchmarks.runner import Effort, blank_result, release, run_case
 from fastrec.benchmarks.timing import synchronize
 
-ROOT = Path(__file__).resolve().parents[1]
 CASE_SECONDS = 150  # a case that takes longer is taken to hang
 say = partial(print, flush=True)
 

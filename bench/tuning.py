@@ -17,6 +17,7 @@ from fastrec.benchmarks import options
 from fastrec.benchmarks.case import Case, Setup
 from fastrec.benchmarks.cases import select
 from fastrec.benchmarks.compare import compare, tolerance
+from fastrec.benchmarks.runner import one_line
 from fastrec.cli.bench import Precision, Shape
 from fastrec_kernels.gpu import launch, settings
 from fastrec_kernels.gpu.offline import compile_launch
@@ -113,7 +114,7 @@ def score(run: Callable[[], Any], expected: Any, entry: str, tile: Tile, names: 
             for _ in range(REPEATS):
                 run()
     except Exception as error:  # such as too little shared memory
-        return Score(float("inf"), problem=f"{type(error).__name__}: {' '.join(str(error).split())[:60]}")
+        return Score(float("inf"), problem=one_line(error))
     torch.cuda.synchronize()
     times = torch.tensor([start.elapsed_time(end) for start, end, _ in timed]).view(1 + REPEATS, -1)
     registers, spills = (max(getattr(each[2], name) for each in timed) for name in ("n_regs", "n_spills"))

@@ -10,6 +10,8 @@ from multiprocessing.connection import Connection, wait
 from time import monotonic
 from typing import Any, NamedTuple
 
+from fastrec.benchmarks.runner import one_line
+
 OUT_OF_TIME = "out of time"
 EXIT_SECONDS = 3
 
@@ -36,7 +38,7 @@ def _serve(connection: Connection) -> None:
             try:
                 connection.send((job(), None))
             except Exception as error:
-                connection.send((None, f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"))
+                connection.send((None, one_line(error)))
 
 
 class _Worker:

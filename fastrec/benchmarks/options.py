@@ -16,7 +16,7 @@ SWITCHES = {"true": True, "yes": True, "on": True, "1": True, "false": False, "n
 RANGES = {"fill": (0.0, 1.0), "dropout": (0.0, 1.0), "skew": (0.0, 4.0)}
 
 
-def make_setup(device: str, dtype: str | None, autocast: bool = False, seed: int = 0) -> Setup:
+def make_setup(device: str, dtype: str | None, autocast: bool = False) -> Setup:
     """Also makes a GPU the current one. The default precision is that of the targets: bf16 on a GPU, else fp32."""
     chosen = choose_device(device)
     dtype = (dtype or ("bf16" if autocast or chosen.type == "cuda" else "fp32")).lower()
@@ -26,7 +26,7 @@ def make_setup(device: str, dtype: str | None, autocast: bool = False, seed: int
         raise ValueError("--autocast needs --dtype bf16 or fp16")
     if chosen.type == "cuda":
         torch.cuda.set_device(chosen)
-    return Setup(chosen, DTYPES[dtype], autocast, seed)
+    return Setup(chosen, DTYPES[dtype], autocast)
 
 
 def reshape(cases: Sequence[Case], settings: Sequence[str], tiny: bool = False) -> list[Case]:

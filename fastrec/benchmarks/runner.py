@@ -111,7 +111,11 @@ def _recording_errors(record: Result | Measurement) -> Iterator[None]:
     except Exception as error:
         if os.environ.get("FASTREC_TRACEBACK"):
             traceback.print_exc()
-        record.error = record.error or f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        record.error = record.error or one_line(error)
+
+
+def one_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
 def release(device: torch.device) -> None:

@@ -76,7 +76,7 @@ class Contender:
     def bytes_needed(self, positions: int, candidates: int, training: bool) -> int:
         if self.name == PADDED_DIN:
             return padded_bytes(self.model.options, positions, candidates, training)
-        return positions * BYTES_PER_CHUNK // key_budget(self.model.options, candidates)
+        return positions * BYTES_PER_CHUNK // key_budget(self.model.options, candidates, self.runtime)
 
 
 def make_contenders(log: EventLog, drawn: Drawn, dinmp: DinOptions, runtime: Runtime, seed: int) -> list[Contender]:

@@ -18,18 +18,22 @@ from tests.support.results import measured, report, result
 
 def run_python(*arguments, cwd):
     environment = os.environ | {"FASTREC_BACKEND": "reference", "PYTHONPATH": ""}
-    run = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True, timeout=900
+    )
     assert run.returncode == 0, run.stdout + run.stderr
     return run.stdout
 
 
 def test_the_gpu_script_rehearses_on_a_cpu_and_can_update_a_file(tmp_path):
-    earlier = describe(make_setup("cpu", "bf16"), True) | {"threads": 1}
+    earlier = describe(make_setup("cpu", "bf16"), True) | {"threads": 1, "checks": {"tests": "passed"}}
     kept, replaced = result(measured("fastrec", 7.0), name="cnn-train-real"), result(error="from before")
     report(kept, replaced, **earlier).write(tmp_path / "gpu.json")
     options = "pooling-train-real --device cpu --threads 1 --tiny --stages time --seconds 0 --update --out gpu.json"
     run_python(ROOT / "bench" / "gpu.py", *options.split(), cwd=tmp_path)
-    first, second = Report.read(tmp_path / "gpu.json").results
+    updated = Report.read(tmp_path / "gpu.json")
+    first, second = updated.results
+    assert updated.environment["checks"] == {"tests": "passed"}
     assert first == kept and second.failure is None and second.speedup("standard") > 0
 
 

@@ -33,7 +33,7 @@ def test_scores_and_gradients_follow_the_formula(backend, keys, dim, terms, with
     with fastrec.backend(backend):
         found = results(context_score, ids, tensors)
     for one, other in zip(found, expected, strict=True):
-        assert (one - other).norm() <= 5e-5 * other.norm()
+        assert (one - other).norm() <= 5e-5 * max(other.norm(), 1)  # a single sum of terms near 1 may cancel
 
 
 @pytest.mark.parametrize("which", range(3))

@@ -22,6 +22,7 @@ def test_in_a_process_of_its_own(module):
         env=os.environ | {"TRITON_INTERPRET": "1"},
         capture_output=True,
         text=True,
+        timeout=1800,
     )
     assert done.returncode == 0, done.stdout + done.stderr
 

@@ -19,8 +19,8 @@ def real_sample():
     return Path(os.environ["FASTREC_MIND_SAMPLE"])
 
 
-def small_mind(impressions=120):
-    return synthetic_mind(impressions, articles=180, words=150, title_length=6, body_length=9, history_length=8)
+def small_mind():
+    return synthetic_mind(120, articles=180, words=150, title_length=6, body_length=9, history_length=8)
 
 
 def write_split(folder, lexicon, split, labels=True):

@@ -11,12 +11,14 @@ from safetensors.torch import load_file
 from fastrec.training import Run
 from tests.support.processes import ROOT
 
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
 
 def torchrun(*arguments):
     launcher = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     environment = {
-        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "GLOO_SOCKET_IFNAME": LOOPBACK,
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",  # each rank would want a card of its own
     }

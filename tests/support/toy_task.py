@@ -28,10 +28,10 @@ class ToyTask:
     name = "toy"
     monitor = None
 
-    def __init__(self, samples=33, dropout=0.0, die_at_batch=None, in_parts=False):
+    def __init__(self, dropout=0.0, die_at_batch=None, in_parts=False):
         rng = np.random.default_rng(0)
-        self.samples, self.config = samples, {"dropout": dropout}
-        self.ids = torch.from_numpy(rng.integers(0, 30, (samples, 3)))
+        self.samples, self.config = 33, {"dropout": dropout}
+        self.ids = torch.from_numpy(rng.integers(0, 30, (self.samples, 3)))
         self.targets = self.ids.float().mean(1) / 10
         self.seen, self.die_at_batch, self.in_parts = [], die_at_batch, in_parts
 

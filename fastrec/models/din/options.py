@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from fastrec.data.events.clock import DAY, SECOND
+from fastrec.nn.scorer import ACTIVATIONS
 
 MAX_WIDTH = 16_384
 MAX_PARTITIONS = 255  # a partition id is one byte
@@ -25,7 +26,7 @@ _CHOICES = {
     "model": ("din", "edin", "dinmp"),
     "key": ("item", "category"),
     "form": ("count", "time", "full"),
-    "activation": ("relu", "prelu", "sigmoid", "silu", "dice"),
+    "activation": tuple(ACTIVATIONS),
     "windows": ("disjoint", "nested"),
     "combine": ("concat", "attention"),
 }

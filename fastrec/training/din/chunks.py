@@ -3,14 +3,18 @@
 import numpy as np
 
 from fastrec.models.din import DinOptions
+from fastrec.training.runtime import Runtime
+from fastrec_kernels.backends import choose
+from fastrec_kernels.target.op import fits_in_registers
 
 BYTES_PER_CHUNK = 2**31
 
 
-def key_budget(options: DinOptions, candidates: int) -> int:
+def key_budget(options: DinOptions, candidates: int, runtime: Runtime) -> int:
     """How many keys one forward and backward pass may read."""
-    stores_layers = options.activation == "dice" or len(options.hidden) > 2
-    per_pair = 32 + 8 * sum(options.hidden) * stores_layers
+    backend, per_pair = choose(runtime.device, runtime.dtype), 32
+    if options.activation == "dice" or not fits_in_registers(options.dim, options.hidden, backend, runtime.dtype):
+        per_pair += 8 * sum(options.hidden)
     return max(BYTES_PER_CHUNK // (4 * options.dim + 96 + candidates * per_pair), 1)
 
 

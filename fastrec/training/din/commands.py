@@ -44,7 +44,7 @@ def train_din(
     items = str(Path(columns.items).absolute()) if isinstance(columns.items, str | Path) else None
     described = asdict(replace(columns, items=items, features=list(log.features)))
     source = {"synthetic": data is None, "labelled": log.labelled, "columns": described}
-    task = DinTask(log, options, source, validation_samples)
+    task = DinTask(log, options, source, validation_samples, runtime)
     say(f"{counted(task.samples, 'training sample')}; {task.periods.describe()}")
     return train(task, out, settings, runtime, resume)
 

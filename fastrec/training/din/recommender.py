@@ -40,7 +40,8 @@ class Recommender:
         if run.model not in MODELS:
             raise ValueError(f"{run.path} holds a {run.model} model, not one of {', '.join(MODELS)}")
         options, tables = run.stored("options", DinOptions), Tables.open(run.path)
-        model = MODELS[run.model](*tables.sizes, options)
+        with torch.random.fork_rng(devices=[]):  # loading must not disturb the caller's random numbers
+            model = MODELS[run.model](*tables.sizes, options)
         run.load_weights(model)
         return cls(model, BatchBuilder(log, options, tables), runtime)
 
@@ -111,7 +112,8 @@ class Recommender:
         self, build: Callable[[slice], Batch], users: np.ndarray, times: np.ndarray, description: str
     ) -> np.ndarray:
         most_samples = SAMPLES_PER_BATCH["cpu" if self.runtime.device.type == "cpu" else "accelerator"]
-        parts = chunks(self.builder.most_keys(users, times), key_budget(self.builder.options, 2), most_samples)
+        budget = key_budget(self.builder.options, 2, self.runtime)
+        parts = chunks(self.builder.most_keys(users, times), budget, most_samples)
         return self.runtime.infer(self.model, lambda numbers: build(parts[numbers[0]]), len(parts), 1, description)
 
     def _candidates(self, items: Any, categories: Any, times: ArrayLike) -> Candidates:

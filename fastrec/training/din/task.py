@@ -25,7 +25,8 @@ VALIDATION_KEYS, VALIDATION_SAMPLES = 2**26, (256, 50_000)
 class DinTask:
     """A sample is a row of the training period. Without labels it is a positive, and gets one negative an epoch.
 
-    `source` says how the log was read, and is kept in the run for `evaluate` and `predict`.
+    `source` says how the log was read, and is kept in the run for `evaluate` and `predict`. `runtime` is where it
+    will be trained, which decides how much of a batch fits in memory.
     """
 
     monitor: str | None = "auc"
@@ -36,6 +37,7 @@ class DinTask:
         options: DinOptions,
         source: dict[str, Any] | None = None,
         validation_samples: int | None = None,
+        runtime: Runtime | None = None,
     ) -> None:
         if validation_samples is not None and validation_samples < 1:
             raise ValueError(f"validation samples must be positive, not {validation_samples}")
@@ -55,6 +57,7 @@ class DinTask:
             options = replace(options, category_groups=categories - 1)
             self.tables = Tables.fit(log, options, self.rows)
         self.options, self.builder = options, BatchBuilder(log, options, self.tables)
+        self.key_budget = key_budget(options, 1 if log.labelled else 2, runtime or Runtime())
         self.config = {"options": asdict(options), "periods": self.periods._asdict(), "data": _fingerprint(log)}
 
     def build_model(self) -> DIN:
@@ -67,7 +70,7 @@ class DinTask:
     def batch(self, samples: np.ndarray, seed: int) -> Batch | Parts:
         """In parts, whose gradients add up, if the histories are too long to hold at once."""
         rows = self.rows[samples]
-        parts = chunks(self._most_keys(rows), key_budget(self.options, 1 if self.log.labelled else 2), len(rows))
+        parts = chunks(self._most_keys(rows), self.key_budget, len(rows))
         if len(parts) > 1:
             return Parts(lambda some: self._collate(some, seed), [rows[part] for part in parts])
         return self._collate(rows, seed)

@@ -23,7 +23,7 @@ def conv(rows: Rows, neighbours: Tensor, weight: Tensor, bias: Tensor, dropout: 
 
 
 def conv_backward(rows: Rows, neighbours: Tensor, weight: Tensor, dropout: Dropout, *rest: Any) -> tuple[Any, ...]:
-    given = rows, neighbours, weight, dropout, *rest
+    given: Any = rows, neighbours, weight, dropout, *rest
     if cpu_few_rows.suits(rows, weight):
         return cpu_few_rows.conv_backward(*given)
     words, pairs = _shortcut(rows, neighbours, weight, dropout)

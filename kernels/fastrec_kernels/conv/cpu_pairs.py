@@ -36,7 +36,7 @@ from fastrec_kernels.rows.op import collect_gradient, new_gradient
 MIXING, START, FILTER_ROWS = 12, 2e6, 110
 
 # For each term: its rows, its taps, and what it gives to the two outputs.
-_TERMS = {
+_TERMS: dict[int, list[tuple[list[float], ...]]] = {
     2: [([1, -1, 0], [1, 0], [1, 0]), ([0, 1, 0], [1, 1], [1, 1]), ([0, -1, 1], [0, 1], [0, 1])],
     3: [
         ([1, 0, -1, 0], [1, 0, 0], [1, 0]),

@@ -116,17 +116,21 @@ def _backward(
 ATTEND = Operation("attend", Inputs, _forward, _allocate, _backward, outputs=3, share=_room_to_keep)
 
 
-def _fuses(rows: Rows, mlp: Mlp, backend: str) -> bool:
-    if backend == "reference" or len(mlp.layers) not in (1, 2):
+def fits_in_registers(dim: int, hidden: Sequence[int], backend: str, dtype: torch.dtype) -> bool:
+    """Whether an MLP of these sizes can be scored without storing its hidden layers."""
+    if backend == "reference" or len(hidden) not in (1, 2):
         return False
-    single = backend == "triton" and rows.values.dtype == torch.float32
-    dim, *widths = FUSED_GPU_FLOAT32_SIZES if single else FUSED_SIZES[backend]
-    for (activation, weight, _), width in zip(mlp.layers, widths, strict=False):
-        if not isinstance(activation, Activation) or weight.shape[1] > width:
+    single = backend == "triton" and dtype == torch.float32
+    widest_key, first, second = FUSED_GPU_FLOAT32_SIZES if single else FUSED_SIZES[backend]
+    return dim <= widest_key and hidden[0] <= first and (len(hidden) == 1 or hidden[1] <= second)
+
+
+def _fuses(rows: Rows, mlp: Mlp, backend: str) -> bool:
+    for activation, _, _ in mlp.layers:
+        if not isinstance(activation, Activation) or (activation.kind == "row_gate" and backend == "triton"):
             return False
-        if activation.kind == "row_gate" and backend == "triton":
-            return False
-    return mlp.weight.shape[1] <= 4 * dim
+    hidden = [layer.weight.shape[1] for layer in mlp.layers]
+    return fits_in_registers(mlp.weight.shape[1] // 4, hidden, backend, rows.values.dtype)
 
 
 def attend(

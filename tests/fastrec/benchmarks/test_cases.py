@@ -16,7 +16,7 @@ QUICK = Effort(seconds=0, rounds=1, memory=False)
 
 
 def own_cases(gpu):
-    """The adapters' cases have tests of their own, and histories of 50 and of 1,000 make the same tiny case."""
+    """Without the adapters' cases. Histories of 50 and of 1,000 make the same tiny case."""
     cases = [case for case in all_cases(gpu) if not case.name.startswith("accelerate")]
     return [pytest.param(case, id=case.name) for case in cases if not case.name.endswith(("-50", "-16384"))]
 
@@ -37,6 +37,11 @@ def test_contenders_agree(case):
         pytest.skip("needs Polars and DuckDB")
     with backend("reference"):
         assert_agreement(case, Setup())
+
+
+@pytest.mark.parametrize("case", select(["accelerate"], gpu=False), ids=lambda case: case.name)
+def test_accelerated_hosts_agree_with_their_stock_twins(case):
+    assert_agreement(case, Setup())
 
 
 @pytest.mark.parametrize("case", own_cases(gpu=True))

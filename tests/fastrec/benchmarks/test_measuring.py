@@ -1,5 +1,5 @@
 import math
-import sys
+import platform
 
 import numpy as np
 import pytest
@@ -60,7 +60,7 @@ def test_peak_memory_on_a_gpu():
     )
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="the allocator is tuned only under glibc")
+@pytest.mark.skipif((platform.libc_ver()[0], platform.machine()) != ("glibc", "x86_64"), reason="another allocator")
 def test_only_asking_for_it_stops_the_page_faults():
     script = """
 import resource, torch
@@ -74,9 +74,7 @@ print(faults(), keep_freed_memory(), faults())
 """
     printed = run_python(script, OMP_NUM_THREADS=1, MALLOC_MMAP_MAX_=None, MALLOC_TRIM_THRESHOLD_=None).stdout
     by_default, tuned, afterwards = printed.split()
-    if tuned != "True" or int(by_default) < 10:
-        pytest.skip("this allocator does not fault on reuse")
-    assert int(afterwards) < int(by_default) / 4
+    assert tuned == "True" and int(afterwards) < int(by_default) / 4
 
 
 def test_the_comparison_names_what_is_wrong():

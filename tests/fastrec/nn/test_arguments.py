@@ -14,6 +14,7 @@ from fastrec.nn import AttentionPooling, Dice, PartitionedAttention, Rows, Targe
 from fastrec_kernels.backends import choose
 from tests.support.oracles import run_mlp
 
+torch.manual_seed(0)
 pool, cnn, encoder = AttentionPooling(4, 3), TextCNN(4, 3), TextEncoder(9, 4, 3, 3, 2)
 target, parts = TargetAttention(4, (3,)), PartitionedAttention(4, 2, (3,))
 X, PACKED, QUERY, IDS = ones(2, 3, 4), ones(5, 4), ones(2, 4), torch.zeros(2, 3, dtype=torch.int64)

@@ -13,6 +13,7 @@ import fastrec
 from fastrec.checking.accuracy import Call, results
 from fastrec.checking.examples import SMALL, examples
 from fastrec.nn import Rows, TextEncoder
+from tests.support.ranks import LOOPBACK
 
 NAMES = list(examples(SMALL, 2, 4))
 
@@ -199,7 +200,8 @@ def test_pickling(make):
     assert_same(results(Call(torch.load(file, weights_only=False), make().arguments)), results(make()))
 
 
-def test_distributed_data_parallel(name, tmp_path):
+def test_distributed_data_parallel(name, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", LOOPBACK)
     call, expected = (examples(SMALL, 5, 20)[name].to("cpu", torch.float32) for _ in range(2))
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     try:

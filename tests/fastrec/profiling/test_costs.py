@@ -67,6 +67,7 @@ def test_the_whole_history_is_every_event_for_din_and_every_item_for_dinmp(log):
 def test_the_memory_estimate_is_above_the_baselines_peak_and_near_it(log):
     padded = contenders_of(log)[0]
     row = ROWS[padded.keys(ROWS).argmax()]
+    padded.step(ROWS), padded.score(row, np.arange(50))  # the first calls load kernels and make the moments
     step = peak_bytes(partial(padded.step, ROWS), torch.device("cpu"))
     request = peak_bytes(partial(padded.score, row, np.arange(50)), torch.device("cpu"))
     assert step < padded.bytes_needed(padded.positions(ROWS), 2, training=True) < 2 * step

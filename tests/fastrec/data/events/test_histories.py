@@ -251,5 +251,7 @@ def test_data_loader_workers_build_the_same_batches(log, tmp_path, method):
     stored = EventLog.open(tmp_path / "store")
     assert len(pickle.dumps(stored)) < 1000
     expected = [Batches(log)[number] for number in range(2)]  # the parent's threads have run before the fork
-    loader = torch.utils.data.DataLoader(Batches(stored), None, num_workers=1, multiprocessing_context=method)
+    loader = torch.utils.data.DataLoader(
+        Batches(stored), None, num_workers=1, timeout=600, multiprocessing_context=method
+    )
     np.testing.assert_equal([tuple(part.numpy() for part in batch) for batch in loader], expected)

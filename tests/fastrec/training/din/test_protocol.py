@@ -10,7 +10,7 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from fastrec.data.events import DAY, EventLog, synthetic_log
 from fastrec.models.din import DinOptions
-from fastrec.training import Settings, Stepper, train
+from fastrec.training import Runtime, Settings, Stepper, train
 from fastrec.training.din import DinTask, Recommender, chunks, evaluate, recommender, train_din
 from fastrec.training.din.metrics import click_metrics
 from fastrec.training.din.periods import Periods
@@ -108,7 +108,7 @@ def test_metrics_agree_with_scikit_learn(rows):
     assert click_metrics(logits.astype(np.float32), labels, users) == pytest.approx(expected, nan_ok=True)
 
 
-def test_a_batch_in_parts_has_the_whole_batchs_gradient(monkeypatch):
+def test_a_batch_in_parts_has_the_whole_batchs_gradient():
     task = DinTask(LOG, DinOptions.of("dinmp", **SMALL))
 
     def gradients(kind):
@@ -119,8 +119,24 @@ def test_a_batch_in_parts_has_the_whole_batchs_gradient(monkeypatch):
         return {name: moments[0] for name, moments in stepper.optimizer.moments.items()}
 
     whole = gradients(tuple)
-    monkeypatch.setattr(chunks, "BYTES_PER_CHUNK", 20_000)
+    task.key_budget = 100
     torch.testing.assert_close(gradients(Parts), whole, rtol=1e-3, atol=1e-8)
+
+
+def test_the_budget_shrinks_wherever_hidden_layers_are_stored(monkeypatch):
+    def budget(dtype=torch.float32, **options):
+        return chunks.key_budget(DinOptions.of("dinmp", **options), 2, Runtime(dtype=dtype))
+
+    fused, stored = budget(), budget(activation="dice")
+    assert stored < fused / 5 and budget(hidden=(300,)) < stored
+    monkeypatch.setattr(chunks, "choose", lambda device, dtype: "triton")
+    assert (budget(torch.bfloat16), budget(torch.float32)) == (fused, stored)
+
+
+def test_opening_a_run_leaves_the_random_state_alone():
+    before = torch.get_rng_state()
+    Recommender.open(Path(__file__).with_name("run_format_1"), LOG)
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_chunks_respect_both_limits_and_keep_a_long_history_whole():
