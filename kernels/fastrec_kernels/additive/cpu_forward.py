@@ -90,18 +90,24 @@ def _forward(
     first, last = share(len(scores), task, tasks)
     b, weights = sequence_at(offsets, first), buffer(1, BLOCK + LANES)[0]
     gathered, passing = buffer(BLOCK if len(index) else 0, values.shape[1]), buffer(BLOCK, padded(len(bias)))
+    whole_query = buffer(1, padded(len(query)))[0]
+    for j in range(0, len(query), LANES):
+        store_whole(whole_query, j, load(query, j))
     for start in range(first, last, BLOCK):
         stop = min(start + BLOCK, last)
         x = gather_rows(values, index, start, stop, gathered)
         h = hidden[start:stop] if len(hidden) else passing[: len(x)]
         if len(weight):
             matmul(x, weight, h[:, : len(bias)], bias)
+        for j in range(len(bias) // LANES * LANES, h.shape[1], LANES):
+            for i in range(len(x)):
+                store_whole(h, (i, j), where(lane_numbers() < len(bias) - j, load_whole(h, (i, j)), 0))
         for i in range(len(x)):
             score = splat(0)
-            for j in range(0, h.shape[1], LANES):
-                activation = tanh(where(lane_numbers() < len(bias) - j, load_whole(h, (i, j)), 0))
+            for j in range(0, len(bias), LANES):
+                activation = tanh(load_whole(h, (i, j)))
                 store_whole(h, (i, j), activation)
-                score += activation * load(query, j)
+                score += activation * load_whole(whole_query, j)
             scores[start + i] = total(score) if len(keep) == 0 or keep[start + i] else -np.inf
         low = start
         while low < stop:

@@ -10,23 +10,21 @@ EXP_FLOOR = -86.5  # below it exp gives 0: subnormal numbers are slow on many CP
 
 
 @helper
-def _split_exp(x: Vector) -> tuple[Vector, Vector]:
-    """`half` and `rest` such that exp(x) = 2 half (1 + rest). Halving keeps the largest power of two finite."""
-    rounded = x * LOG2_E + ROUNDER
-    n = rounded - ROUNDER
-    r = x - n * LN2_HIGH - n * LN2_LOW
-    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
-    return low_bits_as_exponent(rounded), r + r * r * series
-
-
-@helper
 def exp(x: Vector) -> Vector:
-    half, rest = _split_exp(minimum(maximum(x, EXP_FLOOR), 89.0))
-    return where(x < EXP_FLOOR, 0.0, (rest * 2.0 + 2.0) * half)
+    """2ⁿ eʳ, with half of the power of two, which keeps the largest finite."""
+    bounded = minimum(maximum(x, EXP_FLOOR), 89.0)
+    rounded = bounded * LOG2_E + ROUNDER
+    n = rounded - ROUNDER
+    r = bounded - n * LN2_HIGH - n * LN2_LOW
+    series = 1 / 2 + r * (1 / 6 + r * (1 / 24 + r * (1 / 120 + r * (1 / 720 + r * (1 / 5040)))))
+    return where(x < EXP_FLOOR, 0.0, ((r + r * r * series) * 2.0 + 2.0) * low_bits_as_exponent(rounded))
 
 
 @helper
 def tanh(x: Vector) -> Vector:
-    half, rest = _split_exp(minimum(maximum(x + x, -20.0), 20.0))
-    grown = half * rest + (half - 0.5)  # (exp(2x) - 1) / 2, with no cancellation near 0
-    return grown / (grown + 1.0)
+    """A ratio of polynomials, fitted for the least relative error on [0, 9]. Beyond that it rises past 1."""
+    x = minimum(maximum(x, -10.0), 10.0)
+    s = x * x
+    odd = x * (1.0 + s * (0.1338398 + s * (3.4989961e-3 + s * (2.0661264e-5 + s * 1.3419825e-8))))
+    even = 1.0 + s * (0.467173 + s * (0.025890207 + s * (3.2910384e-4 + s * 7.8047304e-7)))
+    return minimum(maximum(odd / even, -1.0), 1.0)

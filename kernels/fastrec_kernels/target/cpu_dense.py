@@ -140,7 +140,7 @@ def activate(stage: Stage, pairs: int) -> None:
         if kind == LEAKY:
             for i in range(pairs):
                 x = load_whole(z, (i, j))
-                store_whole(hidden, (i, j), where(x > 0.0, x, alpha * x))
+                store_whole(hidden, (i, j), x * where(x > 0.0, 1.0, alpha))
             continue
         ticket = claim(ahead, pairs, GATE_CYCLES)
         for i in range(pairs):
@@ -182,7 +182,8 @@ def activate_backward(stage: Stage, pairs: int, gradient: np.ndarray) -> None:
             for i in range(pairs):
                 x, d = load_whole(z, (i, j)), load_whole(d_hidden, (i, j))
                 d_alpha += where(x > 0.0, 0.0, d * x)
-                store_whole(d_hidden, (i, j), where(x > 0.0, d, alpha * d))
+                # A choice of d itself would compile to a masked store, which takes a dozen cycles on AMD's AVX2.
+                store_whole(d_hidden, (i, j), d * where(x > 0.0, 1.0, alpha))
         elif kind == SIGMOID:
             for i in range(pairs):
                 gate = load_whole(gates, (i, j))
