@@ -53,8 +53,7 @@ def peaks_backward(
     """The gradients of the values, the weight and the bias."""
     d_z = torch.where(peaks <= 0, 0.0, d_peaks)  # ReLU, and the sequences with no row
     taps, d_rows = weight.mT.contiguous(), new_gradient(rows, "numba")
-    if not rows.masked:
-        d_rows.values.zero_()
+    d_rows.values.zero_()
     tasks = task_count(rows.batch * weight.numel() / 8)
     d_taps = floats(tasks, *taps.shape).zero_()
     source = rows.values.numpy(), array_or(rows.index, NO_INDEX), neighbours.numpy(), taps.numpy()

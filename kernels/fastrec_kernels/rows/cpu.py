@@ -8,13 +8,15 @@ from torch import Tensor
 
 from fastrec_kernels.cpu.calls import borrowing
 from fastrec_kernels.cpu.host import LANES, LINE
-from fastrec_kernels.cpu.jit import helper, jit, parallel, share_segments, task_count
+from fastrec_kernels.cpu.jit import helper, jit, parallel, share, share_segments, task_count
 from fastrec_kernels.cpu.pages import on_huge_pages
 from fastrec_kernels.cpu.vector import load, prefetch, store
+from fastrec_kernels.rows.form import Rows
 
 NO_INDEX, NO_MASK, NO_FLOATS = np.empty(0, np.int64), np.empty(0, np.bool_), np.empty(0, np.float32)
 NO_ROWS = np.empty((0, 0), np.float32)
 _CPU = torch.device("cpu")
+MIN_GAP_FLOATS = 2**16  # fewer are zeroed sooner as a whole
 GOLDEN_RATIO = 0x61C8864680B583EB  # 2**64 / phi**2: multiplying by it spreads any run of ids over the upper bits
 
 
@@ -73,6 +75,26 @@ def pack(mask: Tensor) -> tuple[Tensor, Tensor]:
     index, offsets = np.empty(np.count_nonzero(valid), np.int64), np.empty(len(valid) + 1, np.int64)
     _pack(valid.view(np.uint8), index, offsets)
     return torch.from_numpy(index), torch.from_numpy(offsets)
+
+
+@jit
+def _zero_gaps(task: int, tasks: int, flat: np.ndarray, width: int, index: np.ndarray) -> None:
+    position, last = share(len(flat) // width, task, tasks)
+    row = sequence_at(index, position) if len(index) else 0
+    while position < last:
+        stop = min(index[row], last) if row < len(index) else last
+        gap = flat[position * width : stop * width]
+        for j in range(len(gap)):
+            gap[j] = 0
+        position, row = max(position, stop + 1), row + 1
+
+
+def zero_under_mask(rows: Rows) -> None:
+    if rows.values.numel() < MIN_GAP_FLOATS:
+        rows.values.zero_()
+        return
+    values = rows.values.numpy()
+    parallel(_zero_gaps, task_count(values.size / 8), values.reshape(-1), rows.dim, array_or(rows.index, NO_INDEX))
 
 
 class Groups(NamedTuple):

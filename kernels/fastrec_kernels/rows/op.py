@@ -118,11 +118,8 @@ def new_gradient(rows: Rows, backend: str, dtype: torch.dtype | None = None) -> 
 
 
 def zero_under_mask(rows: Rows, backend: str) -> Rows:
-    """Zero the values that no row holds. The GPU leaves the rows themselves for the next kernel to write."""
-    if backend == "triton":
-        kernels("rows", backend).zero_under_mask(rows)
-    else:
-        rows.values.zero_()
+    """Zero the values that no row holds. The rows themselves are left for the next kernel to write."""
+    kernels("rows", backend).zero_under_mask(rows)
     return rows
 
 
