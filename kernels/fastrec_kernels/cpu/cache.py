@@ -32,7 +32,10 @@ def name_closure(function: Any) -> Any:
 
 
 def _uses_numba(module: ModuleType) -> bool:
-    return any(type(value).__module__.startswith(("numba.", "llvmlite.")) for value in vars(module).values())
+    origins = (
+        each.__name__ if isinstance(each, ModuleType) else type(each).__module__ for each in vars(module).values()
+    )
+    return any(origin.startswith(("numba.", "llvmlite.")) for origin in origins)
 
 
 @functools.cache

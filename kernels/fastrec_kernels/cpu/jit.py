@@ -12,6 +12,7 @@ import numpy as np
 
 from fastrec_kernels.cpu.cache import disk_cache, name_closure
 from fastrec_kernels.cpu.launch import run_on_team, type_code
+from fastrec_kernels.cpu.loops import RolledLoops
 from fastrec_kernels.cpu.threads import own_pool, task_count, team_entry, thread_count
 
 __all__ = ["helper", "jit", "parallel", "routine", "share", "share_segments", "task_count", "thread_count"]
@@ -21,6 +22,7 @@ _OPTIONS: dict[str, Any] = {
     "fastmath": {"contract", "reassoc", "nsz", "arcp"},
     "error_model": "numpy",
     "no_cfunc_wrapper": True,
+    "pipeline_class": RolledLoops,
 }
 _INNER_OPTIONS: dict[str, Any] = _OPTIONS | {"no_cpython_wrapper": True}
 
