@@ -1,8 +1,9 @@
 """Estimates whether the kernels or plain PyTorch end a job sooner.
 
-The CPU's figures are nanoseconds of a forward pass on one AMD Zen 5 core, fitted to bench/sweep.py's small cases.
-Only their ratios matter, and near a tie either answer will do. To check one, time a case of the sweep as it is and
-under FASTREC_BACKEND=numba, which always takes the kernels. If they lose a small job that they got, raise `start`.
+The CPU's figures are nanoseconds of a forward pass on one AMD Zen 5 core, fitted to bench/sweep.py's small cases;
+the changes for narrower vectors, to the same on Zen 3. Only their ratios matter, and near a tie either answer will do.
+To check one, time a case of the sweep as it is and under FASTREC_BACKEND=numba, which always takes the kernels. If
+they lose a small job that they got, raise `start`.
 """
 
 import math
@@ -12,6 +13,8 @@ from typing import NamedTuple
 import torch
 
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+CPU_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+NARROW_PRODUCT = 0.013  # PyTorch's multiply-add without AVX-512, where it is as fast as the kernels'
 TRAINING_PASSES = 3
 THREADED_START = 1.4  # with several threads the work on either route shrinks, and the start does not
 ROW = 15  # on either route, whatever the width
@@ -40,20 +43,21 @@ class Costs(NamedTuple):
     cast: float  # µs to start each product in bfloat16
     partition: float = 0
     folds: bool = False  # whether the kernels fold the query into the first layer
+    narrow_start: float = 1  # multiplies `start` and `stage` without AVX-512
 
 
 # fmt: off
-#                                                      kernel:       PyTorch:
-#                    start       stage      weight seq product float prod.  half    out   in    mask   cast
-POOLING      = Costs((39,  260), (0,  0),   0.2,   25, 0.011,  0.24, 0.019, 0.0066, 1.6,  0.61, 0.13,  86)
-CNN          = Costs((17,  60),  (21, 100), 0.02,  50, 0.012,  0.25, 0.02,  0.005,  0.53, 0.25, 0.32,  6.2)
-PEAKS        = Costs((21,  64),  (10, 150), 0.02,  43, 0.012,  0.25, 0.017, 0.0086, 1.3,  0.25, 0.26,  9.6)
-ENCODER      = Costs((90,  130), (0,  0),   0.1,   50, 0.0076, 0.27, 0.019, 0.0077, 1.8,  0.4,  0.11,  21)
-TARGET       = Costs((82,  260), (26, 150), 0.3,   49, 0.013,  0.33, 0.021, 0.0049, 0.49, 0.62, 0.11,  27, 17, True)
+#                                                     kernel:       PyTorch:
+#                    start       stage     weight seq product float prod.  half    out   in    mask   cast
+POOLING      = Costs((39,  260), (0,  0),   0.2,  25, 0.011,  0.24, 0.019, 0.0066, 1.6,  0.61, 0.13,  86)
+CNN          = Costs((17,  60),  (21, 100), 0.02, 50, 0.012,  0.25, 0.02,  0.005,  0.53, 0.25, 0.32,  6.2)
+PEAKS        = Costs((21,  64),  (10, 150), 0.02, 43, 0.012,  0.25, 0.017, 0.0086, 1.3,  0.25, 0.26,  9.6)
+ENCODER      = Costs((90,  130), (0,  0),   0.1,  50, 0.0076, 0.27, 0.019, 0.0077, 1.8,  0.4,  0.11,  21)
+TARGET       = Costs((82,  260), (26, 150), 0.3,  49, 0.013,  0.33, 0.021, 0.0049, 0.49, 0.62, 0.11,  27, 17, True)
 # Against the code of the libraries that `accelerate` knows:
-HOST_POOLING = Costs((51,  300), (0,  0),   0.12,  62, 0.012,  0.24, 0.021, 0.0081, 1.9,  0.37, 0.089, 14)
-HOST_ENCODER = Costs((110, 500), (0,  0),   0.12,  50, 0.0057, 0.25, 0.021, 0.007,  4.2,  1.4,  0.1,   20)
-HOST_TARGET  = Costs((77,  370), (25, 110), 0.37,  31, 0.013,  0.61, 0.021, 0.0047, 0.8,  0.92, 0.091, 26, 0, True)
+HOST_POOLING = Costs((51,  300), (0,  0),   0.12, 62, 0.012,  0.24, 0.021, 0.0081, 1.9,  0.37, 0.089, 14, 0, False, 1.5)
+HOST_ENCODER = Costs((110, 500), (0,  0),   0.12, 50, 0.0057, 0.25, 0.021, 0.007,  4.2,  1.4,  0.1,   20, 0, False, 1.5)
+HOST_TARGET  = Costs((77,  370), (25, 110), 0.37, 31, 0.013,  0.61, 0.021, 0.0047, 0.8,  0.92, 0.091, 26, 0, True,  1.5)
 # fmt: on
 
 
@@ -87,11 +91,12 @@ def balance(
     weights, outputs = sum(map(math.prod, shapes)), sum(shape[0] for shape in shapes)
     inputs = sum(math.prod(shape[1:]) for shape in shapes)
     passes = TRAINING_PASSES if training else 1
-    start = (costs.start[training] + stages * costs.stage[training]) / passes - costs.cast * half * len(shapes)
+    product, factor = (costs.product, 1.0) if CPU_HAS_AVX512 else (NARROW_PRODUCT, costs.narrow_start)
+    start = factor * (costs.start[training] + stages * costs.stage[training]) / passes - costs.cast * half * len(shapes)
     row = costs.kernel_product * weights + costs.kernel_float * (inputs + outputs)
     # Of a folded layer's four quarters, a row pays for one and a query for two.
     quarter = costs.folds * math.prod(shapes[0][1:]) / 4 * (costs.kernel_product * shapes[0][0] + costs.kernel_float)
-    position = (costs.half_product if half else costs.product) * weights + costs.partition * partitions
+    position = (costs.half_product if half else product) * weights + costs.partition * partitions
     position += costs.output * outputs + costs.input * inputs
     return Balance(
         start=1000 * start + costs.weight * weights,

@@ -6,6 +6,7 @@ The references gather and scatter rows, which takes several times as long.
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -30,9 +31,11 @@ def find_valid(mask: Tensor | None, positions: int) -> Valid:
     if mask is None:
         return Valid(None, positions)
     mask = mask.bool()
-    lengths = mask.sum(1).tolist()
-    rows = sum(lengths)
-    return Valid(None if rows == positions else mask, rows, 0 in lengths)
+    flags = mask.numpy()  # NumPy starts sooner
+    rows = int(np.count_nonzero(flags))
+    if rows == positions:
+        return Valid(None, rows)
+    return Valid(mask, rows, rows == 0 or (len(flags) > 1 and False in flags.any(1).tolist()))
 
 
 def attention_pooling(x: Tensor, valid: Valid, weight: Tensor, bias: Tensor, query: Tensor) -> Tensor:
@@ -105,7 +108,8 @@ def _cast(vector: Tensor) -> Tensor:
 
 def _is_harmless(x: Tensor) -> bool:
     """A look is far cheaper than `torch.where`, which is not vectorised and has a backward pass."""
-    return torch.linalg.vector_norm(x.detach()).item() < HARMLESS_NORM
+    flat = x.data.flatten()
+    return flat.dot(flat).item() < HARMLESS_NORM**2
 
 
 def _safe_to_pool(x: Tensor, valid: Valid) -> Tensor:
@@ -184,7 +188,7 @@ def uses_batch_statistics(mlp: Sequence[Any]) -> bool:
 def _run(mlp: Sequence[Any], z: Tensor) -> Tensor:
     """`forward` is called directly: hooks do not fire with the kernels either."""
     for module in mlp:
-        if isinstance(module, Dice):
+        if isinstance(module, Dice) and len(z) > 1:  # nn.BatchNorm1d refuses a single row
             gate = nn.BatchNorm1d.forward(module.norm, z).sigmoid_()
             z = torch.lerp(z * gate, z, module.alpha.type_as(z))
         else:

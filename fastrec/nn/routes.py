@@ -84,7 +84,6 @@ def _dense_scorer(layer: Any, query: Any, keys: Any, mask: Any, partitions: int)
     if not (valid and _fits(keys, weights[0], weights[0].shape[1] / 4) and _fits(query, weights[0], dim)):
         return None, mlp
     fits = query.is_cpu and query.shape[0] == batch and weights[-1].shape[0] == 1
-    fits = fits and not (statistics and valid.rows * candidates < 2)  # which nn.BatchNorm1d refuses
     return valid if fits and all(map(is_activation, mlp[1::2])) else None, mlp
 
 

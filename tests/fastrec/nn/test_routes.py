@@ -151,9 +151,11 @@ def test_an_activation_with_its_own_forward_is_refused(backend):
 
 @pytest.mark.parametrize("kind", [each for each in vars(costs).values() if isinstance(each, costs.Costs)])
 @pytest.mark.parametrize("training", [False, True])
-def test_in_float32_the_kernels_get_every_large_job_and_no_tiny_one(kind, training):
+@pytest.mark.parametrize("avx512", [False, True])
+def test_in_float32_the_kernels_get_every_large_job_and_no_tiny_one(kind, training, avx512, monkeypatch):
+    monkeypatch.setattr(costs, "CPU_HAS_AVX512", avx512)
     for width, out in product([8, 64, 1024, 4096], repeat=2):
-        balance = costs.balance(kind, (torch.Size([out, 4 * width]),), training, False, 1)
+        balance = costs.balance.__wrapped__(kind, (torch.Size([out, 4 * width]),), training, False, 1)
         assert balance.favours_kernels(10**6, 10**6, 10**4)
         assert width * out > 512 or not balance.favours_kernels(4, 4, 2)
 
@@ -244,7 +246,7 @@ def test_in_bfloat16_a_wide_accelerated_layer_goes_by_its_mask(on_kernels, monke
     assert bool(on_kernels) == fused
 
 
-@pytest.mark.parametrize(("batch", "valid"), [(60, 20), (1500, 2)], ids=["all positions", "without blanks"])
+@pytest.mark.parametrize(("batch", "valid"), [(150, 20), (1500, 2)], ids=["all positions", "without blanks"])
 def test_an_accelerated_encoder_on_the_automatic_route(on_kernels, batch, valid):
     layer = HostEncoder(nn.Embedding(50, 16), 32, 8, 0.0)
     tokens = torch.randint(1, 50, (batch, 20)) * (torch.arange(20) < valid)
