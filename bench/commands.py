@@ -143,7 +143,9 @@ def describe_machine() -> str:
 
     facts = machine.describe(options.make_setup("cpu", "fp32"), allocator_tuned=False)
     threads = counted(facts["threads"], "thread")
-    return f"{facts['hardware']}, {threads}, torch {facts['versions']['torch']}, {facts['date']}."
+    return (
+        f"{facts['hardware']}, {facts['instructions']}, {threads}, torch {facts['versions']['torch']}, {facts['date']}."
+    )
 
 
 if __name__ == "__main__":

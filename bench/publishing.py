@@ -15,7 +15,7 @@ from fastrec.benchmarks.plot import plot_ratios
 from fastrec.benchmarks.results import STANDARD, Report
 from fastrec.files import atomic_file
 
-MACHINES = ("cpu", "gpu")
+MACHINES = ("cpu", "avx2", "gpu")
 PLOTTED = (
     "naml-step",
     "naml-per-position",

@@ -43,7 +43,7 @@ class Suite:
 
 SUITES = {
     "gpu": Suite("cuda", "bf16", ",".join(STAGES), 570, 11, 1.0),
-    "cpu": Suite("cpu", "fp32", "compile,time", 720, 11, 2.0),
+    "cpu": Suite("cpu", "fp32", "compile,time", 1800, 11, 2.0),
 }
 
 

@@ -138,7 +138,7 @@ def sweep(report: Report) -> list[str]:
     bad = [result for result in sweeping.worst_first(report.results) if result.failure or sweeping.is_too_slow(result)]
     lines = [f"- {wording.ratio(r, STANDARD)}: `{r.note}`" for r in bad[:SLOWEST_LISTED]]
     return [
-        f"**In {precision}:** {facts['hardware']}, one thread or two, seed {facts['seed']}, {facts['date']}.",
+        f"**In {precision}:** {facts['hardware']}, {facts['instructions']}, one thread or two, seed {facts['seed']}, {facts['date']}.",
         table(sweeping.HEADINGS, sweeping.by_layer(report.results)),
         *(["The worst of those that failed or were too slow:", "\n".join(lines)] if lines else []),
     ]

@@ -70,8 +70,8 @@ def achieved(result: Result, target: Target) -> str:
 
 def hardware(report: Report) -> str:
     facts = report.environment
-    threads = f", {counted(facts['threads'], 'thread')}" if facts["device"] == "cpu" else ""
-    return f"{facts['hardware']}{threads}, {facts['dtype']}{' autocast' * facts['autocast']}"
+    cpu = f", {facts['instructions']}, {counted(facts['threads'], 'thread')}" if facts["device"] == "cpu" else ""
+    return f"{facts['hardware']}{cpu}, {facts['dtype']}{' autocast' * facts['autocast']}"
 
 
 def machine(report: Report) -> list[str]:
@@ -84,6 +84,5 @@ def machine(report: Report) -> list[str]:
         lines.append(f"Measured limits: {rate} in matrix products, {size(limits.bandwidth)}/s in copies.")
     if facts["device"] == "cpu":
         allocator = "keeps freed memory, for every contender" if facts["allocator_tuned"] else "has its defaults"
-        vectors = f", and the kernels vectors of {facts['vector_bits']} bits" if facts.get("vector_bits") else ""
-        lines.append(f"PyTorch uses {facts['instructions']} instructions{vectors}. The allocator {allocator}.")
+        lines.append(f"The kernels use vectors of {facts['vector_bits']} bits. The allocator {allocator}.")
     return lines

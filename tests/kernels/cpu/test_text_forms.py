@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from fastrec.checking.accuracy import Call, results
 from fastrec.nn import AttentionPooling, Rows, TextCNN, TextEncoder
 from fastrec_kernels.conv import cpu_backward, cpu_forward, cpu_pairs
-from fastrec_kernels.rows.cpu import group
+from fastrec_kernels.rows.cpu import group, pack, zero_under_mask
 from tests.support.sites import FORMS, Site, any_lengths, quick, sequences
 
 pytestmark = [pytest.mark.usefixtures("three_threads"), pytest.mark.filterwarnings("ignore:Using padding='same'")]
@@ -127,3 +127,12 @@ def test_rows_are_grouped_by_source(ids):
     assert groups.sources[groups.of_row].tolist() == ids
     for source, start, stop in zip(groups.sources, groups.offsets, groups.offsets[1:], strict=False):
         assert groups.members[start:stop].tolist() == [row for row, value in enumerate(ids) if value == source]
+
+
+@quick
+@given(mask=st.lists(st.booleans(), min_size=1, max_size=40), width=WIDTHS)
+def test_only_the_rows_under_a_mask_are_zeroed(mask, width, monkeypatch):
+    monkeypatch.setattr("fastrec_kernels.rows.cpu.MIN_GAP_FLOATS", 0)
+    values, mask = torch.ones(len(mask), width), torch.tensor(mask)
+    zero_under_mask(Rows(values, *pack(mask[None]), masked=True))
+    assert torch.equal(values, mask[:, None].expand_as(values).float())
