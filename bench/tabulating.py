@@ -106,7 +106,7 @@ def _verbatim(error: str) -> str:
 
 
 def narrow_vectors(narrow: Report, wide: Report) -> list[str]:
-    """Each ratio under AVX2 beside the CPU's own, both to the forms of the baseline that both runs timed."""
+    """Each ratio under AVX2 beside that with wider vectors, both to the forms of the baseline that both runs timed."""
     rows = []
     for result in _own(narrow):
         ratios = _common_ratios(result, wide.find(result.name))
@@ -115,8 +115,10 @@ def narrow_vectors(narrow: Report, wide: Report) -> list[str]:
         else:
             kept = ratios[0] / ratios[1]
             shown = [*map(wording.times, ratios), wording.percent(kept) + " (**missed**)" * (kept < KEPT_TARGET)]
-        rows.append([f"`{result.name}`", wording.duration(result.seconds(FASTREC)), *shown])
-    headings = ["case", FASTREC, "vs standard", f"the same with {wide.environment['instructions']}", "share kept"]
+        speed = wording.duration(result.seconds(FASTREC)), wording.percent(result.limit_share)
+        rows.append([f"`{result.name}`", *speed, *shown])
+    other = f"the same with {wide.environment['instructions']}"
+    headings = ["case", FASTREC, "of limit", "vs standard", other, "share kept"]
     return [" ".join(wording.machine(narrow)), table(headings, rows)]
 
 
@@ -134,11 +136,11 @@ def _common_ratios(first: Result, second: Result | None) -> list[float] | None:
 
 def sweep(report: Report) -> list[str]:
     facts = report.environment
-    precision = f"{facts['dtype']}{' autocast' * facts['autocast']}"
+    where = f"{facts['hardware']}, {facts['instructions']}, {facts['dtype']}{' autocast' * facts['autocast']}"
     bad = [result for result in sweeping.worst_first(report.results) if result.failure or sweeping.is_too_slow(result)]
     lines = [f"- {wording.ratio(r, STANDARD)}: `{r.note}`" for r in bad[:SLOWEST_LISTED]]
     return [
-        f"**In {precision}:** {facts['hardware']}, {facts['instructions']}, one thread or two, seed {facts['seed']}, {facts['date']}.",
+        f"**{where}:** one thread or two, seed {facts['seed']}, {facts['date']}.",
         table(sweeping.HEADINGS, sweeping.by_layer(report.results)),
         *(["The worst of those that failed or were too slow:", "\n".join(lines)] if lines else []),
     ]

@@ -84,7 +84,7 @@ def test_a_gain_in_a_page_is_the_recorded_one_or_none(results):
 def test_the_plot_shows_both_machines_with_ties_gaps_and_failures(results):
     publishing.draw(results, results / "ratios.svg")
     texts = plotted_texts(results / "ratios.svg")
-    assert {"Some card, bfloat16", "Some processor, 2 threads, float32", "1.02× (tie)", "6.00×†"} <= set(texts)
+    assert {"Some card, bfloat16", "Some processor, AVX2, 2 threads, float32", "1.02× (tie)", "6.00×†"} <= set(texts)
     assert (texts.count("not measured"), texts.count("failed")) == (4, 1) and "50.0×" not in texts
 
 

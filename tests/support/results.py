@@ -7,6 +7,7 @@ ENVIRONMENT = {
     "device": "cpu",
     "hardware": "Some processor",
     "instructions": "AVX2",
+    "vector_bits": 256,
     "threads": 2,
     "dtype": "float32",
     "autocast": False,
