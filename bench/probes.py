@@ -19,6 +19,7 @@ def layer(name: str) -> dict[str, float]:
     from fastrec import nn
 
     imported = perf_counter()
+    torch.manual_seed(0)  # the lengths decide which kernels run
     keys, query = torch.randn(64, 200, 64, requires_grad=True), torch.randn(64, 64)
     mask, ids = torch.arange(200) < torch.randint(201, (64, 1)), torch.randint(1000, (64, 200))
     sizes, inputs = {

@@ -4,7 +4,7 @@ Each function returns None to leave a call to the kernels. That includes every c
 are named in one place.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastrec.nn import costs, dense
 from fastrec.nn.scorer import alternates, is_activation
-from fastrec_kernels.backends import is_automatic
+from fastrec_kernels.backends import is_automatic, without_autocast
 from fastrec_kernels.rows.checks import check_range
 
 
@@ -24,7 +24,7 @@ def attention_pooling(layer: Any, x: Any, mask: Any) -> Tensor | None:
     valid = _if_dense_wins(_balance(costs.POOLING, [weight], x), x, mask)
     if not (valid and _fits(x, weight, weight.shape[1])):
         return None
-    return dense.attention_pooling(x, valid, weight, proj.bias, layer.query)
+    return _run(dense.attention_pooling, x, valid, weight, proj.bias, layer.query)
 
 
 def text_cnn(convs: Sequence[Any], pool: str | None, x: Any, mask: Any) -> Tensor | None:
@@ -34,7 +34,7 @@ def text_cnn(convs: Sequence[Any], pool: str | None, x: Any, mask: Any) -> Tenso
     valid = _if_dense_wins(_balance(costs.PEAKS if pool else costs.CNN, weights, x, len(weights)), x, mask)
     if not (valid and all(_fits(x, weight, weight.shape[1]) for weight in weights)):
         return None
-    return dense.text_cnn(x, valid, convs, pool)
+    return _run(dense.text_cnn, x, valid, convs, pool)
 
 
 def text_encoder(layer: Any, tokens: Any) -> Tensor | None:
@@ -47,12 +47,12 @@ def text_encoder(layer: Any, tokens: Any) -> Tensor | None:
     if not (valid and embedding.is_cpu and _fits(embedding, weight, weight.shape[1])):
         return None
     check_range("token ids", tokens, embedding.shape[0])
-    return dense.text_encoder(tokens, valid, embedding, conv, pool, dropout)
+    return _run(dense.text_encoder, tokens, valid, embedding, conv, pool, dropout)
 
 
 def target_attention(layer: Any, query: Any, keys: Any, mask: Any) -> Tensor | None:
     valid, mlp = _dense_scorer(layer, query, keys, mask, 0)
-    return None if valid is None else dense.target_attention(query, keys, valid, mlp, layer.softmax)
+    return None if valid is None else _run(dense.target_attention, query, keys, valid, mlp, layer.softmax)
 
 
 def partitioned_attention(layer: Any, query: Any, keys: Any, partition: Any, mask: Any) -> tuple[Tensor, ...] | None:
@@ -67,7 +67,17 @@ def partitioned_attention(layer: Any, query: Any, keys: Any, partition: Any, mas
         member &= valid.mask.view(batch, 1, 1, length)
     if int(member.count_nonzero()) != valid.rows:
         return None  # an id is out of range
-    return dense.partitioned_attention(query, keys, member, valid, mlp, layer.softmax)
+    return _run(dense.partitioned_attention, query, keys, member, valid, mlp, layer.softmax)
+
+
+def _run(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Where the CPU would emulate autocast's precision, compute in float32 and narrow the result, as the kernels do."""
+    if not torch.is_autocast_enabled("cpu") or costs.is_half(torch.float32):
+        return function(*arguments)
+    dtype = torch.get_autocast_dtype("cpu")
+    widened = [each.float() if isinstance(each, Tensor) and each.dtype == dtype else each for each in arguments]
+    found = without_autocast("cpu", function, *widened)
+    return found.to(dtype) if isinstance(found, Tensor) else (found[0].to(dtype), *found[1:])
 
 
 def _dense_scorer(layer: Any, query: Any, keys: Any, mask: Any, partitions: int) -> tuple[dense.Valid | None, list]:
@@ -109,8 +119,8 @@ def _fits(x: Tensor, weight: Tensor, dim: float) -> bool:
         return False
     if not torch.is_autocast_enabled("cpu"):
         return x.dtype == weight.dtype and (x.dtype == torch.float32 or costs.is_half(x.dtype))
-    mixed = torch.float32, torch.bfloat16
-    return costs.is_half(x.dtype) and x.dtype in mixed and weight.dtype in mixed
+    mixed = torch.float32, torch.get_autocast_dtype("cpu")
+    return x.dtype in mixed and (weight.dtype in mixed if costs.is_half(x.dtype) else weight.dtype == torch.float32)
 
 
 def _balance(

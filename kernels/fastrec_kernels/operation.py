@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastrec_kernels.backends import without_autocast
+
 Gradients = dict[str, Tensor]
 _HALVES = torch.float16, torch.bfloat16
 _SCHEMA_TYPES = {
@@ -173,8 +175,4 @@ def _isolated(function: Callable[..., Any], inputs: Any, *args: Any) -> Any:
     device = "cuda" if inputs[0].is_cuda else "cpu"
     if not torch.is_autocast_enabled(device):
         return function(inputs, *args)
-    torch.set_autocast_enabled(device, False)  # a tenth of the cost of `torch.autocast`
-    try:
-        return function(inputs, *args)
-    finally:
-        torch.set_autocast_enabled(device, True)
+    return without_autocast(device, function, inputs, *args)

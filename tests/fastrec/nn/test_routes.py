@@ -186,6 +186,25 @@ def test_autocast_gives_the_dtypes_of_the_kernels(monkeypatch):
         torch.testing.assert_close(found["output 0"], expected["output 0"], rtol=0.05, atol=0.05)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("narrow_input", [False, True])
+def test_autocast_that_the_cpu_would_emulate_runs_in_float32(on_kernels, monkeypatch, dtype, narrow_input):
+    monkeypatch.setattr("fastrec.nn.costs.CPU_HAS_BFLOAT16", False)
+
+    def forward(layer, **arguments):
+        with torch.autocast("cpu", dtype):
+            return layer(**arguments)
+
+    for call in calls():
+        arguments = call.to("cpu", dtype if narrow_input else torch.float32).arguments
+        on_kernels.clear()
+        found = results(Call(call.to("cpu", torch.float32).layer, arguments), forward)
+        assert not on_kernels
+        with fastrec.backend("numba"):
+            expected = results(Call(call.to("cpu", torch.float32).layer, arguments), forward)
+        torch.testing.assert_close(found, expected, rtol=2e-2, atol=1e-3)
+
+
 def test_dropout_is_drawn_in_training_alone():
     layer, tokens = TextEncoder(9, 6, 50, 3, 4, dropout=0.5), torch.tensor([[3]])
     assert not torch.equal(layer(tokens), layer(tokens))
