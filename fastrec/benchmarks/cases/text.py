@@ -75,6 +75,9 @@ LAYERS: dict[str, tuple[str, Any, dict[str, Any]]] = {
 }
 
 
+SLOW = "cnn-train-full", "encoder-train-full", "encoder-train-real"  # with them, `fastrec bench` passes three minutes
+
+
 def labels(training: bool, fill: float) -> tuple[str, str]:
     """What a layer's case adds to its name and to its title."""
     name, title = ("train", "training") if training else ("infer", "inference")
@@ -86,7 +89,8 @@ def text_case(layer: str, batch: int, fill: float, *targets: Target, training: b
     name_end, title_end = labels(training, fill)
     shape = {"batch": batch, "length": 50, **sizes, "fill": fill, "skew": REAL_SKEW, "training": training}
     graph = "" if layer == "cnn" else f"{layer}-{training}"
-    name, default = f"{layer}-{name_end}", fill != FULL or layer == "pooling"
+    name = f"{layer}-{name_end}"
+    default = name not in SLOW
     return Case(name, f"{title}, {title_end}", build, shape, TINY, targets, default, (STANDARD,), graph)
 
 
