@@ -148,7 +148,7 @@ def sweep(report: Report) -> list[str]:
 
 def commands(recorded: dict[str, Any]) -> list[str]:
     def cells(row: dict[str, Any]) -> list[str]:
-        value = f"{row['value']:.0f}%" if row["unit"] == "%" else wording.duration(row["value"])
+        value = f"{row['value']:.1f}%" if row["unit"] == "%" else wording.duration(row["value"])
         memory = row["peak_gigabytes"] and row["peak_gigabytes"] * 1e9
         target = {True: "met: ", False: "**missed**: ", None: ""}[row["met"]] + (row["target"] or "")
         return [row["what"], row["input"], value, wording.size(memory), target]

@@ -35,7 +35,7 @@ def find_valid(mask: Tensor | None, positions: int) -> Valid:
     rows = int(np.count_nonzero(flags))
     if rows == positions:
         return Valid(None, rows)
-    return Valid(mask, rows, rows == 0 or (len(flags) > 1 and False in flags.any(1).tolist()))
+    return Valid(mask, rows, rows == 0 or (len(flags) > 1 and 0 in flags.any(1).tobytes()))
 
 
 def attention_pooling(x: Tensor, valid: Valid, weight: Tensor, bias: Tensor, query: Tensor) -> Tensor:

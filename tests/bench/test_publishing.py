@@ -109,7 +109,7 @@ def test_commands_keep_their_units_and_verdicts(results):
         {"what": "b", "input": "y", "value": 71.4, "unit": "%", "peak_gigabytes": None, "target": "80%", "met": False},
     ]
     (results / "commands.json").write_text(json.dumps({"machine": "Somewhere.", "rows": rows}))
-    assert "| a | x | 310 ms | 3.10 GB |  |\n| b | y | 71% | – | **missed**: 80% |" in block("commands", results)
+    assert "| a | x | 310 ms | 3.10 GB |  |\n| b | y | 71.4% | – | **missed**: 80% |" in block("commands", results)
 
 
 def test_a_cell_cannot_break_its_table():
