@@ -85,12 +85,17 @@ class Runtime:
         """
         mine = self.share(count)
         jobs = (np.arange(start, min(start + batch_size, mine.stop)) for start in mine[::batch_size])
-        results = []
+        # One growing buffer: a list of small results would pin the heap between the batches' large temporaries.
+        results, filled = torch.empty(0, dtype=torch.float32, device=self.device), 0
         with torch.no_grad(), self.autocast(), progress_bar(description, len(mine[::batch_size])) as update:
             for batch in prefetch(build, jobs, self.device):
-                results.append(compute(batch).float())
+                found = compute(batch)
+                start, filled = filled, filled + len(found)
+                if filled >= len(results):
+                    results.resize_(2 * filled, *found.shape[1:])
+                results[start:filled] = found
                 update(advance=1)
-        parts = self.gather(torch.cat(results).cpu().numpy() if results else None)
+        parts = self.gather(results[:filled].cpu().numpy() if mine else None)
         parts = [part for part in parts if part is not None]
         whole = np.concatenate(parts) if parts else np.empty(0, np.float32)
         if not np.isfinite(whole).all():
