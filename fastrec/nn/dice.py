@@ -25,10 +25,11 @@ class Dice(nn.Module):
         return normalised_gate("gate", self.alpha, self.norm)
 
     def forward(self, z: Tensor) -> Tensor:
-        activation, flat = self.activation(), z.reshape(-1, z.shape[-1])
-        if not isinstance(activation, Activation):
-            activation = activation(reference.moments(flat, torch.full((), flat.shape[0], device=z.device)))
-        return reference.activate(z, activation).to(z.dtype)
+        activation = self.activation()
+        if isinstance(activation, Activation):
+            return reference.activate(z, activation).to(z.dtype)
+        pairs = torch.full((), z.numel() // z.shape[-1], device=z.device)
+        return reference.activate_by_batch(z, activation, pairs).to(z.dtype)
 
 
 def normalised_gate(kind: str, alpha: Tensor, norm: Any) -> Activation | Callable[[Moments], Activation]:

@@ -1,5 +1,7 @@
 """Target attention's scores in plain PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
@@ -15,9 +17,11 @@ def scores(rows: Rows, query: Tensor, mlp: Mlp) -> Tensor:
     k = gather(rows)[:, None].expand_as(q)
     z = linear(torch.cat([q, k, q - k, q * k], -1), mlp.weight, mlp.bias)
     for activation, weight, bias in mlp.layers:
-        if not isinstance(activation, Activation):
-            activation = activation(moments(z.flatten(0, 1), rows.offsets[-1] * query.shape[1]))
-        z = linear(activate(z, activation).to(z.dtype), weight, bias)
+        if isinstance(activation, Activation):
+            active = activate(z, activation)
+        else:
+            active = activate_by_batch(z, activation, rows.offsets[-1] * query.shape[1])
+        z = linear(active.to(z.dtype), weight, bias)
     return z[:, :, 0]
 
 
@@ -36,7 +40,9 @@ def activate(z: Tensor, activation: Activation) -> Tensor:
     return z * (gate if alpha is None else gate + alpha - alpha * gate)
 
 
-def moments(z: Tensor, pairs: Tensor) -> Moments:
+def activate_by_batch(z: Tensor, from_moments: Callable[[Moments], Activation], pairs: Tensor) -> Tensor:
+    """`z` is widened once, for both uses: their gradients nearly cancel, so they must not be rounded apart."""
     z = z.to(torch.promote_types(z.dtype, torch.float32))
-    mean = z.sum(0) / pairs.clamp(min=1)
-    return Moments(mean, (z - mean).square().sum(0) / pairs.clamp(min=1), pairs)
+    flat, count = z.reshape(-1, z.shape[-1]), pairs.clamp(min=1)
+    mean = flat.sum(0) / count
+    return activate(z, from_moments(Moments(mean, (flat - mean).square().sum(0) / count, pairs)))

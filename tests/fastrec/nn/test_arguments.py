@@ -106,6 +106,16 @@ def test_dice_alone_is_batch_norm_and_a_gate():
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
+def test_dice_in_bfloat16_gives_the_layer_before_it_the_bias_gradient_of_float32():
+    z, d_output = torch.randn(2, 200_000, 4, generator=torch.Generator().manual_seed(0)).bfloat16()
+
+    def summed_gradient(z):
+        return torch.autograd.grad(Dice(4)(z.requires_grad_()), z, d_output.to(z.dtype))[0].float().sum(0)
+
+    found, exact = summed_gradient(z.clone()), summed_gradient(z.float())
+    assert (found - exact).norm() < 0.01 * exact.norm()
+
+
 def test_the_backend_belongs_to_a_thread():
     def chosen():
         return choose(torch.device("cpu"), torch.float32)
