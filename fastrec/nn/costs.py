@@ -15,6 +15,7 @@ import torch
 CPU_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
 CPU_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 NARROW_PRODUCT = 0.013  # PyTorch's multiply-add without AVX-512, where it is as fast as the kernels'
+HALF_MARGIN = 0.85  # bfloat16 products vary more with the shape, so the kernels must be ahead by this much
 TRAINING_PASSES = 3
 THREADED_START = 1.4  # with several threads the work on either route shrinks, and the start does not
 ROW = 15  # on either route, whatever the width
@@ -98,6 +99,7 @@ def balance(
     quarter = costs.folds * math.prod(shapes[0][1:]) / 4 * (costs.kernel_product * shapes[0][0] + costs.kernel_float)
     position = (costs.half_product if half else product) * weights + costs.partition * partitions
     position += costs.output * outputs + costs.input * inputs
+    position *= HALF_MARGIN if half else 1
     return Balance(
         start=1000 * start + costs.weight * weights,
         sequence=costs.sequence + 2 * quarter,

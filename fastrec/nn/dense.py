@@ -41,7 +41,7 @@ def find_valid(mask: Tensor | None, positions: int) -> Valid:
 def attention_pooling(x: Tensor, valid: Valid, weight: Tensor, bias: Tensor, query: Tensor) -> Tensor:
     """x [B, L, D] -> [B, D]"""
     batch, length, dim = x.shape
-    x = _safe_to_pool(x, valid)
+    x = _cast(_safe_to_pool(x, valid))
     scores = torch.mv(functional.linear(x.reshape(-1, dim), weight, bias).tanh_(), _cast(query))
     return torch.bmm(_softmax(scores.view(batch, 1, length), valid.mask), x).squeeze(1)
 
@@ -101,9 +101,9 @@ def partitioned_attention(
     return (pooled.view(*lse.shape, -1), lse) if query.dim() == 3 else (pooled, lse.squeeze(1))
 
 
-def _cast(vector: Tensor) -> Tensor:
-    """Autocast leaves `mv` alone."""
-    return vector.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else vector
+def _cast(x: Tensor) -> Tensor:
+    """Autocast leaves `mv` alone, and casts an input again for each product that reads it."""
+    return x.to(torch.get_autocast_dtype("cpu")) if torch.is_autocast_enabled("cpu") else x
 
 
 def _is_harmless(x: Tensor) -> bool:
