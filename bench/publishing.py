@@ -61,6 +61,7 @@ BLOCKS: dict[str, Callable[[Path], list[str]]] = {
     "cpu": _from_reports(tabulating.cases, "cpu"),
     "gpu": _from_reports(tabulating.cases, "gpu"),
     "avx2": _from_reports(tabulating.narrow_vectors, "avx2", "cpu"),
+    "avx2-held": _from_reports(tabulating.narrow_vectors, "avx2-held", "cpu"),
     "sweep": _sweeps,
     "commands": _from_json(tabulating.commands, "commands"),
     "big-log": _from_json(tabulating.big_log, "big_log"),
